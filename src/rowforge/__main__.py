@@ -1,0 +1,3 @@
+from rowforge.cli.main import app
+
+app(prog_name="rowforge")
