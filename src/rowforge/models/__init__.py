@@ -5,9 +5,9 @@ Each module has a frozen `Config`, `PRESETS`, `build(config, seed)` and `example
 
 from types import ModuleType
 
-from rowforge.models import dlrm
+from rowforge.models import dcn, dlrm, shape_tokenizer, wukong
 
-__all__ = ["MODELS", "NAMES", "dlrm"]
+__all__ = ["MODELS", "NAMES", "dcn", "dlrm", "shape_tokenizer", "wukong"]
 
-MODELS: dict[str, ModuleType] = {"dlrm": dlrm}
+MODELS: dict[str, ModuleType] = {"dlrm": dlrm, "dcn": dcn, "wukong": wukong, "shape_tokenizer": shape_tokenizer}
 NAMES = tuple(MODELS)

@@ -52,9 +52,11 @@ class DLRM(nn.Module):
         self.top = mlp((config.width + rows.shape[0], *config.top, 1), final_relu=config.final_relu)
 
     def forward(self, dense: Tensor, offsets: Tensor, ids: Sequence[Tensor]) -> Tensor:
-        """`dense` is [batch, features] and `offsets` [tables, batch], into each table's flat `ids`. Gives [batch, 1]."""
+        """`dense` is [batch, features]; `offsets`, [tables, batch], point into each table's flat `ids`."""
         x = self.bottom(dense)
-        pooled = [bag(ids[k], offsets[k]) for k, bag in enumerate(self.bags)]
+        return self.interact(x, [bag(ids[k], offsets[k]) for k, bag in enumerate(self.bags)])
+
+    def interact(self, x: Tensor, pooled: Sequence[Tensor]) -> Tensor:
         vectors = torch.cat([x, *pooled], dim=1).view(x.shape[0], len(pooled) + 1, x.shape[1])
         dots = torch.bmm(vectors, vectors.transpose(1, 2))
         return self.top(torch.cat([x, dots[:, self.pair_rows, self.pair_columns]], dim=1))
