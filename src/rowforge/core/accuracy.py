@@ -1,0 +1,183 @@
+"""The one check that decides whether a result is right, for `compile`, the commands and the tests alike."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rowforge.core.errors import BadInput
+from rowforge.core.widen import run_wide
+from rowforge.torch_compat import tree_flatten, tree_leaves, tree_map_only
+
+MULTIPLE = 4  # Of eager's own error.
+FLOOR = 32 * torch.finfo(torch.float32).eps  # On top of it, since eager's can be zero by luck.
+_ENOUGH_VALUES = 16  # With fewer, eager's error is too much a matter of luck.
+_VARIATIONS = 8
+_TIES = 0.01  # The share of an output that near-ties may excuse.
+
+Inputs = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Errors are the worst difference from the float64 run, as a fraction of that output's largest value."""
+
+    passed: bool
+    error: float
+    eager_error: float
+    reason: str = ""
+    wrong: bool = False  # A check can also fail by showing nothing either way.
+
+
+class Reference:
+    """What `model` gives on `batches`, as it is and in float64. Too few batches are made up with variations."""
+
+    def __init__(self, model: Callable[..., Any], batches: Iterable[Inputs]) -> None:
+        self.model = model
+        self.batches = [tuple(batch) for batch in batches]
+        if not self.batches:
+            raise BadInput("There is nothing to check on. Pass at least one tuple of arguments.")
+        self.eager = [_run(model, batch) for batch in self.batches]
+        for step in range(1, _VARIATIONS):
+            if len(self.batches) > 1 and sum(map(Tensor.numel, _numbers(self.eager))) >= _ENOUGH_VALUES:
+                break
+            batch = tree_map_only(Tensor, partial(_vary, step), self.batches[0])
+            try:
+                self.eager.append(_run(model, batch))
+            except Exception:  # The model may reject made-up data in any way that it likes.
+                break
+            self.batches.append(batch)
+
+    @cached_property
+    def exact(self) -> list[Tensor]:
+        return self._wide(None)
+
+    def judge(self, candidate: Callable[..., Any]) -> Verdict:
+        results = [_run(candidate, batch) for batch in self.batches]
+        if difference := self._unlike(results):
+            return Verdict(False, math.inf, 0.0, difference, wrong=True)
+        verdicts = [self._compare(index, output) for index, output in enumerate(_columns(results))]
+        error = max((verdict.error for verdict in verdicts), default=0.0)
+        eager_error = max((verdict.eager_error for verdict in verdicts), default=0.0)
+        wrong = [verdict.reason for verdict in verdicts if verdict.wrong]
+        reason = wrong[0] if wrong else self.blind_spot()
+        return Verdict(not reason, error, eager_error, reason, bool(wrong))
+
+    def fault(self, candidate: Callable[..., Any]) -> str:
+        """Why `candidate` is wrong, if it is. Within `FLOOR` of eager it can't be, which saves the float64 run."""
+        results = [_run(candidate, batch) for batch in self.batches]
+        if not self._unlike(results) and all(
+            _worst(_errors(ours, eager)) <= FLOOR
+            for ours, eager in zip(_columns(results), _columns(self.eager), strict=True)
+        ):
+            return ""
+        verdict = self.judge(candidate)
+        return verdict.reason if verdict.wrong else ""
+
+    def blind_spot(self) -> str:
+        """Why agreement on these batches would show nothing, if so."""
+        if not all(output.isfinite().all() for output in _columns(self.eager)):
+            return "PyTorch's own result isn't finite"
+        first, *others = [_numbers(result) for result in self.eager]
+        if not any(_changed(a, b) for other in others for a, b in zip(first, other, strict=True)):
+            return "no output changes with the inputs"
+        return ""
+
+    def _wide(self, jitter: Callable[[Tensor], Tensor] | None) -> list[Tensor]:
+        return _columns([_run(lambda *inputs: run_wide(self.model, inputs, jitter), batch) for batch in self.batches])
+
+    def _unlike(self, results: list[Any]) -> str:
+        for result, expected in zip(results, self.eager, strict=True):
+            (leaves, structure), (expected_leaves, expected_structure) = tree_flatten(result), tree_flatten(expected)
+            if structure != expected_structure:
+                return "the outputs are nested differently from PyTorch's"
+            for index, (ours, eager) in enumerate(zip(leaves, expected_leaves, strict=True)):
+                if _kind(ours) != _kind(eager):
+                    return f"output {index} is {_kind(ours)} where PyTorch's is {_kind(eager)}"
+        return ""
+
+    def _compare(self, index: int, ours: Tensor) -> Verdict:
+        exact, eager = self.exact[index], _columns(self.eager, index)[0]
+        # Where eager itself overflows or picks the other side of a tie, doing the same is right.
+        same = (ours == eager) | (ours.isnan() & eager.isnan())
+        excused = same & ~eager.isfinite() if ours.is_floating_point() else same
+        errors = _errors(ours, exact).masked_fill(excused, 0)
+        eager_error = _worst(_errors(eager, exact).nan_to_num(posinf=0)) if ours.is_floating_point() else 0.0
+        allowed = MULTIPLE * eager_error + FLOOR
+        if 0 < (errors > allowed).sum() <= max(1, _TIES * errors.numel()):
+            for jittered in self._jittered:
+                errors = errors.masked_fill(_errors(jittered[index], exact) > 1000 * FLOOR, 0)
+        error = _worst(errors)
+        reason = f"output {index} is off by {error:.2g} of its largest value, and PyTorch's own by {eager_error:.2g}"
+        return Verdict(error <= allowed, error, eager_error, reason, error > allowed)
+
+    @cached_property
+    def _jittered(self) -> list[list[Tensor]]:
+        """A value that jumps when a rounding error is added before an argmin or the like was at a near-tie."""
+        generator = torch.Generator().manual_seed(0)
+
+        def jitter(x: Tensor) -> Tensor:
+            if not x.is_floating_point():
+                return x
+            noise = torch.randn(x.shape, generator=generator).to(x.device) * FLOOR
+            return torch.where(x == x.round(), x, x * (1 + noise))
+
+        return [self._wide(jitter) for _ in range(_VARIATIONS)]
+
+
+def _run(function: Callable[..., Any], batch: Inputs) -> Any:
+    """On copies, since a model may write to its inputs, and a candidate may reuse the memory of its outputs."""
+    gpus = {leaf.device for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.is_cuda}
+    with torch.no_grad(), torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)):
+            generator.manual_seed(0)
+        return tree_map_only(Tensor, Tensor.clone, function(*tree_map_only(Tensor, Tensor.clone, batch)))
+
+
+def _vary(step: int, x: Tensor) -> Tensor:
+    """Moves values toward zero, which keeps ids in range. What may be offsets has to stay as it is."""
+    if x.is_floating_point():
+        return x * (1 - step / _VARIATIONS)
+    if x.dtype is torch.bool or x.ndim == 0 or x.numel() == 0:
+        return x
+    offsets = bool((x[..., 0] == 0).all() and (x.diff() >= 0).all())
+    return x if offsets else x // (step + 1)
+
+
+def _numbers(result: Any) -> list[Tensor]:
+    return [torch.as_tensor(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor | int | float)]
+
+
+def _columns(results: list[Any], only: int | None = None) -> list[Tensor]:
+    """Each output's values over all batches."""
+    outputs = list(zip(*map(_numbers, results), strict=True))
+    return [torch.cat([x.flatten() for x in output]) for output in (outputs if only is None else [outputs[only]])]
+
+
+def _kind(leaf: Any) -> str:
+    if isinstance(leaf, Tensor):
+        return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)} on {leaf.device}"
+    return type(leaf).__name__ if isinstance(leaf, int | float) else repr(leaf)
+
+
+def _changed(a: Tensor, b: Tensor) -> bool:
+    count = min(a.numel(), b.numel())
+    return not torch.equal(a.flatten()[:count], b.flatten()[:count])
+
+
+def _errors(values: Tensor, exact: Tensor) -> Tensor:
+    if values.shape != exact.shape:
+        return torch.full(values.shape, math.inf, device=values.device)
+    if not values.is_floating_point():
+        return (values != exact).double()
+    scale = _worst(exact.abs().nan_to_num(0, 0, 0)) or 1.0
+    errors = ((values.double() - exact) / scale).abs().nan_to_num(math.inf, math.inf)
+    return errors.masked_fill((values == exact) | (values.isnan() & exact.isnan()), 0)
+
+
+def _worst(errors: Tensor) -> float:
+    return float(errors.max()) if errors.numel() else 0.0
