@@ -1,0 +1,73 @@
+"""Reads the graphs that PyTorch prints, however they were pasted. A dump is data: none of it is executed."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from rowforge.core.errors import BadInput
+from rowforge.readers import annotations, fx_code, node_list, text, torchscript
+from rowforge.readers.build import Options, build
+from rowforge.readers.given import Given, Sizes, Weights
+from rowforge.readers.graph import Graph, Operand
+from rowforge.readers.listing import BadLine, Incomplete, few
+
+__all__ = ["Graph", "Operand", "read", "read_text"]
+
+
+def read(
+    path: str | Path,
+    batch: int | None = None,
+    device: str | torch.device | None = None,
+    *,
+    sizes: Sizes | None = None,
+    weights: Weights | None = None,
+    batch_axes: Mapping[str, int] | None = None,
+) -> list[Graph]:
+    """The graphs in a file, or on standard input for "-", in the order printed. `None` means as printed.
+
+    `sizes` gives symbolic sizes their values, and shapes to arguments that have none. `weights` is a safetensors file
+    or a mapping with real values. `batch_axes` names the batch axis of inputs where the graph leaves it open.
+    """
+    if batch is not None and not 1 <= batch < 2**40:
+        raise BadInput(f"A batch has from 1 to 2**40 rows, not {batch}.")
+    target = None if device is None else annotations.device(str(device))
+    if device is not None and target is None:
+        raise BadInput(f"{str(device)!r} is not a device. Pass --device cpu or --device cuda.")
+    options = Options(Given(sizes, weights), batch, target, batch_axes or {})
+    return read_text(text.load(path), "<stdin>" if path == "-" else str(path), options)
+
+
+def read_text(pasted: str, source: str, options: Options) -> list[Graph]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # About the dump's Python or its operators, not the user's code.
+            graphs = _graphs(text.clean(pasted), source, options)
+    except BadLine as error:
+        raise BadInput(f"{source}:{error.line}: {error}") from None
+    if spare := [name for name in options.given.values if name not in options.given.used]:
+        if not options.given.used:
+            names = [operand.name for operand in graphs[0].with_role("weight")]
+            raise BadInput(f"{source}: no name in the weights ({few(spare)}) is one of the graph's ({few(names)}).")
+        for graph in graphs:
+            graph.notes.append(f"{few(spare)} in the weights match nothing in the dump.")
+    return graphs
+
+
+def _graphs(lines: list[text.Line], source: str, options: Options) -> list[Graph]:
+    listings = [listing for dialect in (fx_code, node_list, torchscript) for listing in dialect.read(lines)]
+    if not listings:
+        raise BadInput(f"{source}: {text.why_no_graph(lines)}")
+    graphs, skipped = [], {}
+    for listing in sorted(listings, key=lambda listing: listing.line):
+        try:
+            graphs.append(build(listing, source, options))
+        except Incomplete as error:
+            skipped[listing.line] = error
+    if not graphs:
+        raise next(iter(skipped.values()))
+    for graph in graphs:
+        graph.notes.extend(
+            f"The graph on line {line} is left out: {error}" for line, error in list(skipped.items())[:5]
+        )
+    return graphs

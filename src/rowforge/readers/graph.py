@@ -1,0 +1,116 @@
+"""A graph that has been read: its shapes are known, and nothing is allocated until it is asked for."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx
+
+from rowforge.core.errors import BadInput
+from rowforge.readers import cost
+from rowforge.readers.draw import stand_in
+from rowforge.readers.listing import map_leaves
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An argument of the dump, or a constant of its module."""
+
+    name: str
+    role: Literal["input", "weight", "number", "unused"]
+    is_argument: bool
+    example: Any  # A meta tensor or a number. None if it is unused, and its shape was never printed.
+    recipe: dict[str, Any] | None = None  # How to draw its stand-in.
+    printed: Tensor | None = None
+    supplied: Callable[[], Tensor] | None = None
+    batch_axis: int | None = None
+
+    def value(self, seed: int, device: torch.device) -> Any:
+        example = self.example
+        if not isinstance(example, Tensor):
+            return example
+        if device.type == "meta":
+            return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=device)
+        if (real := self.supplied() if self.supplied else self.printed) is not None:
+            return real.to(device, example.dtype, copy=True)
+        return stand_in(self.name, seed, **(self.recipe or {})).to(device)
+
+
+@dataclass(frozen=True)
+class Graph:
+    where: str  # The file and the line that it starts on.
+    form: str
+    device: torch.device
+    batch: int | None
+    operands: list[Operand]  # The arguments in order, then the constants.
+    notes: list[str]
+    traced: fx.Graph  # ATen on the meta device, with a placeholder for each operand.
+
+    @cached_property
+    def module(self) -> fx.GraphModule:
+        """Takes the dump's own arguments, in order."""
+        return self._bind([x for x in self.operands if x.is_argument], 0)
+
+    def arguments(self, seed: int = 0) -> tuple[Any, ...]:
+        return self._draw([x for x in self.operands if x.is_argument], seed)
+
+    def as_model(self, seed: int = 0) -> tuple[fx.GraphModule, tuple[Any, ...]]:
+        """A module that holds the weights, and inputs for it."""
+        return self._bind(self.with_role("input"), seed), self.inputs(seed)
+
+    def inputs(self, seed: int = 0) -> tuple[Any, ...]:
+        return self._draw(self.with_role("input"), seed)
+
+    def with_role(self, role: str) -> list[Operand]:
+        return [operand for operand in self.operands if operand.role == role]
+
+    @cached_property
+    def memory(self) -> int:
+        """The bytes that one eager run needs."""
+        tensors = [x.example for x in self.operands if isinstance(x.example, Tensor)]
+        return sum(map(cost.size_in_bytes, tensors)) + cost.peak_bytes(self.traced)
+
+    def program(self, parameters: Iterable[Operand]) -> fx.Graph:
+        """The graph on its device. It takes `parameters`, and reads every other operand from an attribute."""
+        program = fx.Graph()
+        taken = {operand.name: program.placeholder(operand.name) for operand in parameters}
+        copies: dict[fx.Node, Any] = {}
+
+        def copy(value: Any) -> Any:
+            if isinstance(value, fx.Node):
+                if value not in copies:
+                    copies[value] = taken.get(value.name) or program.get_attr(value.name)
+                return copies[value]
+            return self.device if isinstance(value, torch.device) else value
+
+        for node in self.traced.nodes:
+            if node.op != "placeholder":
+                args, kwargs = map_leaves(copy, (node.args, node.kwargs))
+                copies[node] = program.create_node(node.op, node.target, args, kwargs, node.name)
+        return program
+
+    def _bind(self, parameters: list[Operand], seed: int) -> fx.GraphModule:
+        program = self.program(parameters)
+        names = {node.target for node in program.find_nodes(op="get_attr")}
+        held = [operand for operand in self.operands if operand.name in names]
+        values = dict(zip((operand.name for operand in held), self._draw(held, seed), strict=True))
+        return fx.GraphModule(values, program).eval()
+
+    def _draw(self, operands: list[Operand], seed: int) -> tuple[Any, ...]:
+        if operands and self.device.type != "meta":
+            self._check_device()
+        return tuple(operand.value(seed, self.device) for operand in operands)
+
+    def _check_device(self) -> None:
+        is_here = self.device.type == "cpu" or (
+            self.device.type == "cuda" and (self.device.index or 0) < torch.cuda.device_count()
+        )
+        if not is_here:
+            raise BadInput(f"{self.where}: this graph runs on {self.device}, which isn't here. Pass --device cpu.")
+        if self.memory > (capacity := cost.capacity(self.device)):
+            raise BadInput(
+                f"{self.where}: this graph needs {self.memory / 2**30:,.1f} GiB, and {self.device} has "
+                f"{capacity / 2**30:,.1f} GiB. Pass a smaller --batch."
+            )

@@ -1,0 +1,154 @@
+"""Plain equivalents of the operators that belong to one vendor, one device or one compiler."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rowforge.readers.attention import KERNELS
+
+aten: Any = torch.ops.aten
+META = torch.device("meta")
+
+# A parameter that starts with _ goes unused, so its value may be lost.
+PLAIN: dict[str, Callable[..., Any]] = {
+    **KERNELS,
+    # A view can fail where another device picks other strides. Where it succeeds, reshape is the same.
+    "aten._unsafe_view": aten.reshape.default,
+    "aten._unsafe_index": aten.index.Tensor,
+    "aten._unsafe_index_put": aten.index_put.default,
+    "prims._unsafe_index_put_": aten.index_put_.default,
+    "prims.fma": lambda a, b, c: a * b + c,
+    "prims.convert_element_type": lambda x, dtype: aten._to_copy.default(x, dtype=dtype),
+    "prims.device_put": lambda x, *_, **__: x,
+    "prims.inductor_force_stride_order": lambda x, _strides: x,
+    "prims.inductor_seeds": lambda count, _device: torch.zeros(count, dtype=torch.int64, device=META),
+    "prims.inductor_seed": lambda _device: torch.zeros((), dtype=torch.int64, device=META),
+    "prims.inductor_lookup_seed": lambda seeds, index: seeds[index],
+    "prims.inductor_randint": lambda low, high, size, _seed: torch.randint(low, high, size, device=META),
+    "mkl._mkl_linear": lambda x, _packed, weight, bias, _batch: functional.linear(x, weight, bias),
+    "mkl._mkl_reorder_linear_weight": lambda weight, *_: weight,
+    "mkldnn._reorder_linear_weight": lambda weight, *_: weight,
+    "mkldnn._reorder_convolution_weight": lambda weight, *_: weight,
+    "onednn.qlinear_prepack": lambda weight, *_: weight.t(),
+}
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "none": lambda x: x,
+    "swish": functional.silu,
+    **{name: getattr(functional, name) for name in ("relu", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid")},
+    **{"tanh": torch.tanh, "sigmoid": torch.sigmoid},
+}
+_COMBINATIONS = {"add": torch.add, "sum": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div}
+
+
+def plain(*names: str) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        PLAIN.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+@plain("prims.iota")
+def iota(length: int, *, start: int, step: int, dtype: torch.dtype, **_: Any) -> Tensor:
+    return torch.arange(start, start + length * step, step, dtype=dtype, device=META)
+
+
+@plain("prims.inductor_random")
+def random(size: list[int], _seed: Any, mode: str, **_: Any) -> Tensor:
+    return {"rand": torch.rand, "randn": torch.randn}[mode](size, device=META)
+
+
+@plain("prims.prepare_softmax_online")
+def softmax_statistics(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    top = x.amax(dim, keepdim=True)
+    return top, (x - top).exp().sum(dim, keepdim=True)
+
+
+@plain("aten.cudnn_batch_norm")
+def cudnn_batch_norm(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return *aten.native_batch_norm.default(x, *rest), x.new_empty(0, dtype=torch.uint8)
+
+
+def _activate(x: Tensor, name: str | None, scalars: list[Any], algorithm: str | None) -> Tensor:
+    if name == "gelu":
+        return functional.gelu(x, approximate=algorithm or "none")
+    return _ACTIVATIONS[name or "none"](x, *scalars)
+
+
+@plain("mkldnn._linear_pointwise")
+def fused_linear(x: Tensor, *rest: Any) -> Tensor:
+    if len(rest) == 4:
+        other, weight, bias, combination = rest
+        return _COMBINATIONS[combination](functional.linear(x, weight, bias), other)
+    weight, bias, *activation = rest
+    return _activate(functional.linear(x, weight, bias), *activation)
+
+
+@plain("mkldnn._convolution_pointwise")
+def fused_convolution(x: Tensor, *rest: Any) -> Tensor:
+    other, rest = (rest[0], rest[1:]) if len(rest) == 12 else (None, rest)
+    weight, bias, padding, stride, dilation, groups, *tail = rest
+    y = torch.convolution(x, weight, bias, stride, padding, dilation, False, [0] * len(stride), groups)
+    if other is not None:
+        combination, alpha, *tail = tail
+        y = _COMBINATIONS[combination](y, other if alpha is None else other * alpha)
+    return _activate(y, *tail)
+
+
+@plain("quantized_decomposed.quantize_per_tensor")
+def quantize(x: Tensor, scale: Any, zero: Any, low: int, high: int, dtype: torch.dtype) -> Tensor:
+    steps = torch.round(x.float() * (1.0 / scale))
+    return (steps if _is_zero(zero) else steps + zero).clamp(low, high).to(dtype)
+
+
+@plain("quantized_decomposed.dequantize_per_tensor")
+def dequantize(x: Tensor, scale: Any, zero: Any, *_range: Any, out_dtype: torch.dtype | None = None) -> Tensor:
+    steps = x.float() if _is_zero(zero) else x.float() - zero
+    real, dtype = steps * scale, out_dtype or torch.float32
+    return real if real.dtype == dtype else real.to(dtype)
+
+
+def _is_zero(zero: Any) -> bool:
+    return not isinstance(zero, Tensor) and not zero
+
+
+def _along(axis: int, x: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
+    return [None if v is None else v.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) for v in vectors]
+
+
+@plain("quantized_decomposed.quantize_per_channel")
+def quantize_channels(x: Tensor, scales: Tensor, zeros: Tensor, axis: int, *limits: Any) -> Tensor:
+    return quantize(x, *_along(axis, x, scales, zeros), *limits)
+
+
+@plain("quantized_decomposed.dequantize_per_channel")
+def dequantize_channels(x: Tensor, scales: Tensor, zeros: Tensor | None, axis: int, *_range: Any, **to: Any) -> Tensor:
+    return dequantize(x, *_along(axis, x, scales, zeros), **to)
+
+
+@plain("onednn.qlinear_pointwise")
+def quantized_linear(
+    x: Tensor, x_scale: Any, x_zero: Any, packed: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None,
+    scale: float, zero: int, dtype: torch.dtype | None, *activation: Any,
+) -> Tensor:  # fmt: skip
+    y = dequantize(x, x_scale, x_zero) @ dequantize_channels(packed, scales, zeros, 1)
+    y = _activate(y if bias is None else y + bias, *activation)
+    if dtype is not None and dtype.is_floating_point:
+        return y.to(dtype)
+    limits = torch.iinfo(dtype or x.dtype)
+    return quantize(y, scale, zero, limits.min, limits.max, dtype or x.dtype)
+
+
+@plain("ipex.merged_bags")
+def merged_bags(
+    tables: list[Tensor], scales: list[Tensor], ids: list[Tensor], offsets: list[Tensor], dense: Tensor, scale: float, zero: int
+) -> Tensor:  # fmt: skip
+    # Sums of int8 are exact in float32, so each table's scale applies after pooling.
+    pooled = [
+        functional.embedding_bag(table_ids, table.float(), starts, mode="sum") * table_scale
+        for table, table_scale, table_ids, starts in zip(tables, scales, ids, offsets, strict=True)
+    ]
+    return quantize(torch.cat([dense, *pooled], 1), scale, zero, -128, 127, torch.int8)

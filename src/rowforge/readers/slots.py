@@ -1,0 +1,116 @@
+"""Gives each argument and constant of a graph its shape: from the text, from the user, or from its first use."""
+
+import math
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from rowforge.readers import annotations, missing
+from rowforge.readers.given import Given
+from rowforge.readers.listing import (
+    Annotation,
+    Argument,
+    Incomplete,
+    Listing,
+    NumberType,
+    Step,
+    TensorType,
+    few,
+    leaves,
+)
+from rowforge.readers.private import unrecorded
+from rowforge.readers.recorder import Recorder, blank
+from rowforge.readers.values import Slot, is_unknown
+
+_LIFTED_STATE = re.compile(r"(?i)^[lg]_\w*(?:parameters|buffers)_")
+
+
+class Slots:
+    def __init__(self, listing: Listing, given: Given, sizes: dict[str, Any], recorder: Recorder) -> None:
+        self.listing, self.given, self.sizes, self.recorder = listing, given, sizes, recorder
+        self.all: list[Slot] = []
+        self.devices: list[torch.device] = []
+        self._constants: dict[str, Slot] = {}
+        self._inferred: dict[str, list[Slot]] = defaultdict(list)  # By what was guessed, if anything.
+        self._names_tell = any(_LIFTED_STATE.match(argument.name) for argument in listing.arguments)
+
+    def argument(self, argument: Argument) -> Slot:
+        name, signature = argument.name, self.listing.signature
+        slot = Slot(name, argument.line, is_argument=True, path=signature.get(name))
+        if name in signature:
+            slot.is_weight = slot.path is not None
+        elif self._names_tell or _LIFTED_STATE.match(name):
+            slot.is_weight = bool(_LIFTED_STATE.match(name))
+        return self._add(slot, argument.annotation)
+
+    def constant(self, name: str, line: int, annotation: Annotation = None) -> Slot:
+        if name not in self._constants:
+            declared = self.listing.constants.get(name, Argument(name, line, annotation))
+            slot = self._constants[name] = Slot(name, line, is_argument=False, is_weight=True)
+            annotation = declared.annotation
+            if declared.values is not None:
+                known = annotation if isinstance(annotation, TensorType) else TensorType(None, None)
+                slot.printed = literal(declared.values, known.dtype)
+                if known.shape and math.prod(self.shape(known.shape, line)) == slot.printed.numel():
+                    with unrecorded():
+                        slot.printed = slot.printed.reshape(self.shape(known.shape, line))
+                annotation = TensorType(slot.printed.dtype, tuple(slot.printed.shape), None, known.device)
+            self._add(slot, annotation)
+        return self._constants[name]
+
+    def shape(self, sizes: Any, line: int) -> tuple[int, ...]:
+        return annotations.evaluate_all(sizes, self.sizes, line)
+
+    def _add(self, slot: Slot, annotation: Annotation) -> Slot:
+        self.all.append(slot)
+        if isinstance(annotation, NumberType) or (annotation is None and slot.name in self.sizes):
+            slot.size = slot.name if annotation is None else annotation.value
+            self.recorder.define(slot, annotations.evaluate(slot.size, self.sizes, slot.line))
+            return slot
+        if annotation is not None:
+            slot.dtype = annotation.dtype
+            self.devices += [annotation.device] if annotation.device else []
+        if annotation is None or annotation.shape is None:
+            annotation = self.given.type_of(slot)
+        if annotation is not None and annotation.shape is not None:
+            strides = annotation.strides and self.shape(annotation.strides, slot.line)
+            dtype = slot.dtype or annotation.dtype or torch.float32
+            self.recorder.define(slot, blank(self.shape(annotation.shape, slot.line), dtype, strides or None))
+        return slot
+
+    def infer(self, step: Step, op: str, result: Annotation, args: Any, kwargs: Any) -> None:
+        example = None
+        if isinstance(result, TensorType) and result.shape is not None:
+            example = blank(self.shape(result.shape, step.line), result.dtype)
+        # Under autocast, weights stay in float32 whatever the result is in.
+        mixed = self.recorder.autocast or self.recorder.inferred_autocast
+        floats = (x.dtype for x in (example, *leaves(args)) if isinstance(x, torch.Tensor) and x.is_floating_point())
+        usual = torch.float32 if mixed else next(floats, torch.float32)
+        for proposal in missing.propose(op, example, args, kwargs):
+            if proposal.slot.example is None:
+                self.recorder.define(
+                    proposal.slot, blank(proposal.shape, proposal.slot.dtype or proposal.dtype or usual)
+                )
+                self._inferred[proposal.guess].append(proposal.slot)
+        for slot in filter(is_unknown, leaves((args, kwargs))):
+            if slot.example is None:
+                advice = f"Pass --size '{slot.name}=f32[8,16]' with its real type, or supply it with --weights."
+                raise Incomplete(
+                    step.line, f"the shape of `{slot.name}` isn't printed, and its use doesn't show it. {advice}"
+                )
+
+    def notes(self) -> list[str]:
+        return [
+            f"The shapes of {few([slot.name for slot in slots], 3)} weren't printed, and "
+            + (f"are guessed: {guess}." if guess else "follow from their uses.")
+            for guess, slots in self._inferred.items()
+        ]
+
+
+def literal(values: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    if not all(isinstance(leaf, int | float | complex) for leaf in leaves(values)):
+        raise TypeError("a constant must be made of numbers")
+    with unrecorded():
+        return torch.tensor(values, dtype=dtype)

@@ -1,0 +1,334 @@
+"""Runs a listing on meta tensors, which checks every annotation and leaves an ATen graph behind."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from rowforge.readers import annotations, operators
+from rowforge.readers.autocast import Autocast
+from rowforge.readers.given import Given
+from rowforge.readers.listing import (
+    Annotation,
+    Argument,
+    Attribute,
+    BadLine,
+    Incomplete,
+    Listing,
+    NumberType,
+    Ref,
+    Step,
+    TensorType,
+    few,
+    leaves,
+    map_leaves,
+)
+from rowforge.readers.plain import META, PLAIN
+from rowforge.readers.private import storage_id, unrecorded
+from rowforge.readers.recorder import DataDependent, Recorder
+from rowforge.readers.slots import Slots, literal
+from rowforge.readers.values import Lost, Slot, is_unknown
+
+MAX_STEPS = 1_000_000
+# The results of these after the first are working space, whose shape and dtype vary by device and release.
+_WORKING_SPACE = re.compile(r"embedding_bag|batch_norm(?!_backward)|_attention(_for_cpu)?$|_(layer|group|rms)_norm$")
+
+
+@dataclass(frozen=True)
+class Traced:
+    """Every slot that has a shape is a placeholder of `graph`, and every device in it is meta."""
+
+    graph: fx.Graph
+    slots: list[Slot]
+    device: torch.device
+    notes: list[str]
+
+
+@dataclass
+class Scope:
+    listing: Listing
+    values: dict[str, Any]
+
+
+def trace(listing: Listing, given: Given, sizes: dict[str, Any]) -> Traced:
+    tracer = _Tracer(listing, given, sizes)
+    with torch.inference_mode(), torch.autocast("cpu", enabled=False), tracer.recorder:
+        try:
+            return tracer.run()
+        except BadLine:
+            raise
+        except Exception as error:  # PyTorch rejects bad operands with errors of every kind.
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".")
+            raise BadLine(tracer.recorder.line, f"{tracer.doing} fails: {reason}.") from None
+
+
+class _Tracer:
+    def __init__(self, listing: Listing, given: Given, sizes: dict[str, Any]) -> None:
+        self.listing, self.sizes = listing, sizes
+        self.recorder = Recorder()
+        self.slots = Slots(listing, given, sizes, self.recorder)
+        self.notes = dict.fromkeys(listing.notes)
+        self.doing = "making an argument"
+        self.steps = 0
+        self.spoiled: dict[int, Lost] = {}  # Storage that a lost value was written to.
+        self.working_space: set[str] = set()
+        self.special: dict[str, Callable[..., Any]] = {
+            "call": self._layer,
+            "torch.tensor": self._tensor,
+            "torch.as_tensor": self._tensor,
+            "Tensor.new_tensor": lambda x, values, dtype=None, **_: self._tensor(values, dtype or x.dtype),
+            "torch.amp.autocast_mode._enter_autocast": self._enter_autocast,
+            "torch.amp.autocast_mode._exit_autocast": self._exit_autocast,
+            "higher_order.cond": self._cond,
+            "higher_order.wrap": self._inline,
+            "higher_order.tag_activation_checkpoint": self._inline,
+            "higher_order.invoke_subgraph": lambda body, _name, *args: self._inline(body, *args),
+            "higher_order.wrap_with_set_grad_enabled": lambda _enabled, *args: self._inline(*args),
+            "higher_order.wrap_with_autocast": self._with_autocast,
+        }
+
+    def run(self) -> Traced:
+        listing, graph = self.listing, self.recorder.graph
+        scope = Scope(listing, {})
+        for argument in listing.arguments:
+            self.recorder.line = argument.line
+            scope.values[argument.name] = self.slots.argument(argument)
+        if listing.autocast:
+            self._enter_autocast("cuda", torch.float16, self._printed_device().type == "cuda")
+        result = self._body(scope)
+        self.doing = "returning"
+        outputs = list(leaves(result))
+        lost = {index: value.cause for index, value in enumerate(outputs) if isinstance(value, Lost)}
+        if lost and not any(isinstance(value, Tensor) for value in outputs):
+            raise Incomplete(listing.last_line, f"no output can be computed, for want of {next(iter(lost.values()))}.")
+        for cause in dict.fromkeys(lost.values()):
+            indices = [str(index) for index in lost if lost[index] == cause]
+            self.notes[f"Output {few(indices, 12)} (counted from 0) is None, for want of {cause}."] = None
+        graph.output(map_leaves(lambda x: None if isinstance(x, Lost) else self.recorder.node(x), result))
+        graph.eliminate_dead_code()
+        slots = [*self.slots.all, *self.recorder.literals]
+        if recovered := sum(slot.is_argument for slot in slots) - len(listing.arguments):
+            self.notes[
+                f"The signature is cut off after {len(listing.arguments)} arguments. The body names {recovered} more."
+            ] = None
+        if found := self.recorder.inferred_autocast:
+            self.notes[
+                f"The dtypes from line {found[0]} on show autocast to {found[1]}. Its casts are written out."
+            ] = None
+        return Traced(graph, slots, self._printed_device(), [*self.notes, *self.slots.notes()])
+
+    def _printed_device(self) -> torch.device:
+        return next(
+            (device for device in self.slots.devices if device.type not in ("cpu", "meta")), torch.device("cpu")
+        )
+
+    def _body(self, scope: Scope) -> Any:
+        steps = scope.listing.steps
+        # An operator with several results is annotated where they are taken apart.
+        first_results = {
+            step.args[0].name: step.annotation
+            for step in steps
+            if step.op == "operator.getitem" and step.args[1:] == (0,) and isinstance(step.args[0], Ref)
+        }
+        for step in steps:
+            self.steps += 1
+            if self.steps > MAX_STEPS:
+                raise BadLine(step.line, f"a graph may run at most {MAX_STEPS:,} operators.")
+            self.recorder.line, self.doing = step.line, f"`{step.op[:100]}`"
+            scope.values[step.name] = self._check(
+                step, self._step(step, scope, step.annotation or first_results.get(step.name))
+            )
+        self.recorder.line = scope.listing.last_line
+        result = self._resolve(scope.listing.result, scope)
+        self.slots.infer(Step(self.recorder.line, "", "return", ()), "return", None, result, {})
+        return result
+
+    def _resolve(self, value: Any, scope: Scope) -> Any:
+        def resolve(leaf: Any) -> Any:
+            if isinstance(leaf, Ref):
+                if leaf.name not in scope.values:
+                    if not scope.listing.cut_off:
+                        raise BadLine(self.recorder.line, f"`{leaf.name}` is used, but never defined.")
+                    scope.values[leaf.name] = self.slots.argument(Argument(leaf.name, self.recorder.line))
+                return map_leaves(self._current, scope.values[leaf.name])
+            if isinstance(leaf, Attribute):
+                return scope.listing.bodies.get(leaf.name, leaf)
+            if isinstance(leaf, str | torch.device) and (device := annotations.device(str(leaf))):
+                self.slots.devices.append(device)
+                return device if "autocast" in self.doing else META
+            return leaf
+
+        return map_leaves(resolve, value)
+
+    def _current(self, value: Any) -> Any:
+        if isinstance(value, Slot) and value.example is not None:
+            value = value.example
+        return self.spoiled.get(storage_id(value), value) if self.spoiled and isinstance(value, Tensor) else value
+
+    def _step(self, step: Step, scope: Scope, printed: Annotation) -> Any:
+        op = operators.family(step.op)
+        args, kwargs = self._resolve((step.args, step.kwargs), scope)
+        if op == "alias" and step.annotation is None:
+            return args[0]
+        if op.endswith(".item") or op == "aten._local_scalar_dense":
+            return self._item(step)
+        try:
+            function = self.special.get(op) or operators.find(step.op)
+        except operators.Foreign:
+            return self._lose(op, args, kwargs, Lost(f"{op} (line {step.line}), which has no plain equivalent"))
+        if function is None:
+            raise BadLine(
+                step.line,
+                f"`{step.op[:100]}` isn't a tensor operation that PyTorch {torch.__version__} has and rowforge runs.",
+            )
+        if op in PLAIN:
+            args = _without_unused(function, args)
+            self._note_replacement(op)
+        if op != "call" and not op.startswith("higher_order."):
+            args, kwargs = map_leaves(lambda x: self._constant(x, step), (args, kwargs))
+        operands = list(leaves((args, kwargs)))
+        # Only the result that is asked for matters when a tuple is taken apart.
+        taken_apart = op == "operator.getitem" and isinstance(args[0], list | tuple)
+        if not taken_apart and (lost := next((x for x in operands if isinstance(x, Lost)), None)):
+            return self._lose(op, args, kwargs, lost)
+        if not taken_apart and op not in self.special and any(map(is_unknown, operands)):
+            self.slots.infer(step, op, printed, args, kwargs)
+            args, kwargs = map_leaves(self._current, (args, kwargs))
+        if _WORKING_SPACE.search(op):
+            self.working_space.add(step.name)
+        is_python = not step.op.startswith("torch.ops.") and "::" not in step.op
+        self.recorder.name = op.rpartition(".")[2] if step.name.startswith("#") else step.name
+        self.recorder.printed_dtype = printed.dtype if is_python and isinstance(printed, TensorType) else None
+        try:
+            return function(*args, **kwargs)
+        except DataDependent:
+            return Lost(f"the size that {op} (line {step.line}) takes from the data")
+
+    def _constant(self, value: Any, step: Step) -> Any:
+        if not isinstance(value, Attribute):
+            return value
+        return self._current(
+            self.slots.constant(value.name, step.line, step.annotation if step.op == "alias" else None)
+        )
+
+    def _note_replacement(self, op: str) -> None:
+        if "inductor_rand" in op:
+            self.notes["Inductor's random numbers are drawn from PyTorch's own generator."] = None
+        elif "attention" in op and "backward" in op:
+            self.notes[f"{op} recomputes plain attention, with a fresh mask for any dropout."] = None
+        elif op.startswith("quantized_decomposed."):
+            self.notes["Quantization is written out as rounding, clamping and casts."] = None
+        elif "attention" in op or not op.startswith(("aten.", "prims.", "ipex.")):
+            self.notes[f"{op} is read as its plain equivalent."] = None
+
+    def _item(self, step: Step) -> Any:
+        """Dynamo passes Python's floats in tensors, and annotates the number that it takes out."""
+        if isinstance(step.annotation, NumberType) and not re.search(r"\bz?uf?\d", str(step.annotation.value)):
+            return annotations.evaluate(step.annotation.value, self.sizes, step.line)
+        return Lost(f"the number that line {step.line} takes from the data")
+
+    def _lose(self, op: str, args: Any, kwargs: Any, lost: Lost) -> Lost:
+        in_place = op.endswith("_") or re.match(r"operator\.(setitem|i(?!nvert))", op)
+        written = kwargs if "mutation" in op else args[:1] if in_place else kwargs.get("out")
+        self.spoiled.update({storage_id(x): lost for x in leaves(written) if isinstance(x, Tensor)})
+        return lost
+
+    def _check(self, step: Step, value: Any) -> Any:
+        printed = step.annotation
+        if not isinstance(printed, TensorType) or isinstance(value, Lost):
+            return value
+        if printed.device:
+            self.slots.devices.append(printed.device)
+        if not isinstance(value, Tensor):
+            if value is None or isinstance(value, int | float):  # A gradient that wasn't asked for, or a traced size.
+                return value
+            raise BadLine(step.line, f"the result is annotated as a tensor, but is a {type(value).__name__}.")
+        for size, actual in zip(printed.shape or (), value.shape, strict=False):
+            if isinstance(size, str) and size.isidentifier():
+                self.sizes.setdefault(size, actual)
+        shape = value.shape if printed.shape is None else self.slots.shape(printed.shape, step.line)
+        if (shape, printed.dtype) == (value.shape, value.dtype):
+            return value
+        if (
+            step.op == "operator.getitem"
+            and step.args[1] != 0
+            and getattr(step.args[0], "name", "") in self.working_space
+        ):
+            return value
+        expected = annotations.describe(printed.dtype, shape)
+        computed = annotations.describe(value.dtype, value.shape)
+        raise BadLine(step.line, f"the result is annotated {expected}, but its operands give {computed}.")
+
+    def _tensor(self, values: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+        if isinstance(values, Tensor):
+            return values.to(dtype or values.dtype, copy=True)
+        return self.recorder.literal(literal(values, dtype)).clone()
+
+    def _enter_autocast(self, device: Any, dtype: Any = None, enabled: bool = True, *_: Any) -> Any:
+        outer, kind = self.recorder.autocast, str(device).partition(":")[0]
+        default = torch.bfloat16 if kind == "cpu" else torch.float16
+        self.recorder.autocast = Autocast(kind, dtype or default) if enabled else None
+        return outer
+
+    def _exit_autocast(self, outer: Any) -> None:
+        self.recorder.autocast = outer if isinstance(outer, Autocast) else None
+
+    def _with_autocast(self, device: Any, dtype: Any, enabled: bool, _cache: Any, *call: Any) -> Any:
+        outer = self._enter_autocast(device, dtype, enabled)
+        result = self._inline(*call)
+        self._exit_autocast(outer)
+        return result
+
+    def _inline(self, body: Any, *args: Any, **_: Any) -> Any:
+        if not isinstance(body, Listing):
+            return Lost(f"the body of `{body.name}`, which was never printed")
+        if len(args) != len(body.arguments):
+            raise TypeError(f"its graph takes {len(body.arguments)} arguments, not {len(args)}")
+        return self._body(Scope(body, {argument.name: x for argument, x in zip(body.arguments, args, strict=True)}))
+
+    def _cond(self, condition: Any, yes: Any, no: Any, operands: Any) -> Any:
+        if not isinstance(condition, Tensor):
+            return self._inline(yes if condition else no, *operands)
+        results = [self._inline(body, *operands) for body in (yes, no)]
+        if lost := next((x for x in leaves(results) if isinstance(x, Lost)), None):
+            return lost
+        self.notes["Both branches of a cond are computed, and one result is kept."] = None
+        pairs = list(zip(*map(leaves, results), strict=True))
+        if any(a.shape != b.shape for a, b in pairs):
+            raise DataDependent
+        return tuple(torch.where(condition.reshape(()).bool(), a, b) for a, b in pairs)
+
+    def _layer(self, called: Any, *args: Any) -> Any:
+        if isinstance(called, Listing):
+            return self._inline(called, *args)
+        if called.name not in self.listing.layers:
+            advice = "print traced.inlined_graph" if self.listing.form == "TorchScript" else "print an exported program"
+            return Lost(f"the submodule `{called.name}`, which was never printed ({advice} instead)")
+        made = self.listing.layers[called.name]
+        kind = made.op.removeprefix("torch.nn.")
+        if not operators.LAYERS.fullmatch(kind):
+            raise BadLine(made.line, f"`{made.op[:100]}` isn't one of the layers of torch.nn that a repro may build.")
+        with unrecorded(), META:
+            layer = getattr(torch.nn, kind)(
+                *made.args, **{k: v for k, v in made.kwargs.items() if k != "device"}
+            ).eval()
+        state = {
+            name: self._current(
+                self.slots.constant(f"{called.name}.{name}", made.line, TensorType(x.dtype, tuple(x.shape)))
+            )
+            for name, x in layer.state_dict(keep_vars=True).items()
+        }
+        self.notes["The repro's layers run in eval mode."] = None
+        return torch.func.functional_call(layer, state, args)
+
+
+def _without_unused(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Plain equivalents name the parameters that they ignore with an underscore."""
+    if not inspect.isfunction(function):
+        return args
+    names = [*function.__code__.co_varnames[: function.__code__.co_argcount], *[""] * len(args)]
+    return tuple(None if name.startswith("_") else arg for name, arg in zip(names, args, strict=False))
