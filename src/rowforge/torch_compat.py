@@ -1,6 +1,7 @@
 """Every private part of torch that rowforge uses. They change between releases, and this is where to mend them."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import (
     TreeSpec,
     tree_flatten,
-    tree_flatten_with_path,
     tree_leaves,
     tree_map,
     tree_map_only,
     tree_unflatten,
-    treespec_dumps,
-    treespec_loads,
 )
 
 __all__ = [
@@ -27,13 +25,10 @@ __all__ = [
     "TorchDispatchMode",
     "TreeSpec",
     "tree_flatten",
-    "tree_flatten_with_path",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
     "tree_unflatten",
-    "treespec_dumps",
-    "treespec_loads",
 ]
 
 
@@ -68,3 +63,59 @@ def python_source(expression: Any) -> str:
     from torch.utils._sympy.printers import PythonPrinter
 
     return str(PythonPrinter().doprint(expression))
+
+
+def native_library() -> str:
+    """The path of torch's extension module. Symbols of the libraries that it links, OpenMP's too, resolve from it."""
+    return str(torch._C.__file__)
+
+
+def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
+    """Records the ATen operators that `function` reaches, below autocast and composite operators."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
+
+
+def interpreter(module: fx.GraphModule) -> fx.Interpreter:
+    """One that ties the data-dependent sizes of a second trace to those of the first."""
+    from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+
+    return PropagateUnbackedSymInts(module)
+
+
+def symbolic_mode(hints: dict[str, int]) -> tuple[FakeTensorMode, dict[str, Any]]:
+    """A new fake mode, and a symbolic size in it for each name."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    shapes = ShapeEnv()
+    symbols = {
+        name: shapes.create_symintnode(shapes.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC), hint=hint)
+        for name, hint in hints.items()
+    }
+    return FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), symbols
+
+
+def assumptions(mode: FakeTensorMode, symbols: set[Any]) -> list[Any]:
+    """All that tracing assumed of these sizes, as SymPy conditions, except that none is 0 or 1."""
+    shapes: Any = mode.shape_env
+    guards = [shapes.replace(guard.expr) for guard in shapes.guards]
+    guards += [shapes.replace(check.expr) for check in shapes.deferred_runtime_asserts.get(None, ())]
+    for symbol in sorted(symbols, key=str):
+        bounds = shapes.var_to_range[symbol]
+        guards += [symbol >= bounds.lower] if bounds.lower > 2 else []
+        guards += [symbol <= bounds.upper] if bounds.upper < 2**62 else []
+    return [guard for guard in dict.fromkeys(guards) if guard.free_symbols and guard.free_symbols <= symbols]
+
+
+def dynamo_name(placeholder: fx.Node) -> str:
+    """What the user's code calls this argument of a Dynamo graph, such as `ids[3]`."""
+    name = getattr(getattr(placeholder.meta.get("grapharg"), "source", None), "name", placeholder.name)
+    return re.sub(r"^L\['(\w+)'\]", r"\1", name if isinstance(name, str) else name())
+
+
+def leaves_grad_mode_changed(module: fx.GraphModule) -> bool:
+    """As a bare call of `torch.set_grad_enabled` does."""
+    switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    return bool(switches) and switches[-1].args[0] != torch.is_grad_enabled()

@@ -1,0 +1,71 @@
+"""`rowforge.compile` and `rowforge.load`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from rowforge.capture.variants import capture
+from rowforge.core.accuracy import Reference
+from rowforge.core.errors import BadInput, CheckFailed, Unsupported
+from rowforge.cpu.kernel import Cpu
+from rowforge.cpu.target import runnable
+from rowforge.runtime import saved
+from rowforge.runtime.model import CompiledModel, by_position
+
+
+def compile(
+    model: nn.Module,
+    example_inputs: tuple[Any, ...],
+    *,
+    example_kwargs: dict[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    precision: str = "exact",
+    threads: int | None = None,
+    strict: bool = False,
+    copy_tables: bool = True,
+) -> CompiledModel:
+    """Compiles `model` for every batch size, from a snapshot of its weights, and checks the result on the example.
+
+    Args:
+        example_inputs: The positional arguments of one call. Tuples, lists and dicts may nest in them.
+        example_kwargs: Its keyword arguments.
+        dynamic_shapes: As in `torch.export`, where the batch axes that are inferred aren't enough.
+        threads: The most that a call may use. By default, `torch.get_num_threads()` at the time of the call.
+        strict: Makes it an error if any operator is left to ATen.
+        copy_tables: If False, embedding tables are read where they are, and later writes to them show.
+    """
+    if not isinstance(model, nn.Module):
+        raise BadInput(f"The model has to be an nn.Module, not a {type(model).__name__}.")
+    if model.training:
+        raise BadInput("The model is in training mode. Call model.eval() first.")
+    if not isinstance(example_inputs, tuple):
+        hint = "(x,)" if isinstance(example_inputs, Tensor | dict) else "(dense, ids)"
+        raise BadInput(f"example_inputs has to be a tuple of the model's arguments, such as {hint}.")
+    if precision != "exact":
+        raise Unsupported(f'There is no precision {precision!r}. Only "exact" is available.')
+    engine, kwargs = cpu(threads), dict(example_kwargs or {})
+    reference = Reference(by_position(model, list(kwargs)), [(*example_inputs, *kwargs.values())])
+    captured = capture(model, example_inputs, kwargs, reference.eager[0], dynamic_shapes)
+    fast = CompiledModel(captured, engine, copy="all" if copy_tables else "all but tables")
+    if strict and (fallbacks := fast.explain().fallback_ops):
+        reasons = "\n".join(f"  {fallback.op} ({fallback.node}): {fallback.reason}" for fallback in fallbacks)
+        raise Unsupported(f"strict=True, but ATen would run these operators:\n{reasons}")
+    if fault := reference.fault(by_position(fast, list(kwargs))):
+        raise CheckFailed(f"The compiled model disagrees with PyTorch on the example: {fault}.")
+    if blind_spot := reference.blind_spot():
+        fast.note(f"The check on the example shows nothing, because {blind_spot}. Run check() on real data.")
+    return fast
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> CompiledModel:
+    """Opens a file that `save` wrote, and compiles it for this machine. No code from the file is run."""
+    captured, features = saved.read(Path(path))
+    return CompiledModel(captured, cpu(threads), copy="none", features=features)
+
+
+def cpu(threads: int | None) -> Cpu:
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise BadInput(f"threads has to be a whole number from 1 up, not {threads!r}.")
+    return Cpu(runnable()[0], threads)

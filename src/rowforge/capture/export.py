@@ -1,0 +1,118 @@
+"""One run of torch.export: the graph, its weights, and the sizes for which it holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim, ShapesCollection
+from torch.export.graph_signature import InputKind
+
+from rowforge.capture.normalize import Parameter, normalize, refuse_changing_weights
+from rowforge.core.graph import Size, is_tensor, outputs, size, sizes, value
+from rowforge.core.rowwise import guess_batch
+from rowforge.runtime.sizes import Sizes
+from rowforge.torch_compat import assumptions, python_source, tree_leaves, tree_map_only
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The shape of each tensor of the example, and its axes that may vary. Export never looks at values."""
+
+    shapes: Sequence[Sequence[int]]
+    axes: Sequence[Sequence[int]] = ()
+    dynamic_shapes: Any = None  # The user's, in place of `axes`.
+    strict: bool = False
+
+
+class Exported:
+    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], attempt: Attempt) -> None:
+        shapes = iter(attempt.shapes)
+        # New tensors also keep export from merging two arguments that the example happens to share.
+        args, kwargs = tree_map_only(Tensor, lambda x: x.new_empty(tuple(next(shapes))), (args, kwargs))
+        dynamic_shapes = attempt.dynamic_shapes or ShapesCollection()
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        for tensor, axes in zip(tensors, attempt.axes, strict=False):
+            dynamic_shapes[tensor] = {axis: Dim.AUTO for axis in axes if tensor.shape[axis] > 1}
+        with torch.no_grad():
+            self.program = torch.export.export(
+                model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=attempt.strict
+            )
+        self.attempt = attempt
+        graph = self.program.graph
+        self.specs = dict(
+            zip(graph.find_nodes(op="placeholder"), self.program.graph_signature.input_specs, strict=True)
+        )
+        self.inputs = [x for x, spec in self.specs.items() if spec.kind is InputKind.USER_INPUT and is_tensor(x)]
+
+    @property
+    def batch(self) -> Size | None:
+        return guess_batch(
+            [sizes(x) for x in self.inputs], [sizes(x) for x in outputs(self.program.graph) if is_tensor(x)]
+        )
+
+    def sizes(self) -> Sizes:
+        shapes = [sizes(x) for x in self.inputs]
+        hints: dict[Any, int] = {}
+        for shape, example in zip(shapes, self.attempt.shapes, strict=True):
+            for extent, given in zip(shape, example, strict=True):
+                for symbol in getattr(extent, "free_symbols", set()) - hints.keys():
+                    if len(extent.free_symbols) == 1:
+                        hints[symbol] = solve(extent, given)
+        conditions = assumptions(value(self.inputs[0]).fake_mode, set(hints))
+        return Sizes(
+            tuple(tuple(map(python_source, shape)) for shape in shapes),
+            tuple(map(python_source, conditions)),
+            {str(symbol): hint for symbol, hint in hints.items()},
+        )
+
+    def normalized(self, labels: Sequence[str], prefix: str) -> tuple[fx.Graph, dict[str, Any]]:
+        """Constants have the same names in every export, but not the same values, so they get a prefix."""
+        parameters, weights, names = [], {}, dict(zip(self.inputs, labels, strict=True))
+        for node, spec in self.specs.items():
+            if spec.kind is InputKind.USER_INPUT:
+                parameters.append(Parameter("argument" if node in names else None, names.get(node, ""), value(node)))
+                continue
+            name = (prefix if spec.kind is InputKind.CONSTANT_TENSOR else "") + str(spec.target)
+            weights[name] = self._stored(str(spec.target))
+            parameters.append(Parameter("weight", name, value(node)))
+        graph, constants = normalize(self.program.graph_module, parameters, prefix)
+        refuse_changing_weights(graph)
+        return graph, weights | constants
+
+    def agrees_with(self, other: "Exported", values: Mapping[Any, int]) -> bool:
+        """Whether this graph, with its symbols at `values`, is the other one."""
+        if self.program.call_spec.out_spec != other.program.call_spec.out_spec:
+            return False
+        if self._outline(values) != other._outline({}) or list(self.program.graph_module.children()):
+            return False
+        ours, theirs = self.program.constants, other.program.constants
+        return all(ours[name] is theirs[name] or torch.equal(ours[name], theirs[name]) for name in ours)
+
+    def _stored(self, name: str) -> Any:
+        return self.program.state_dict[name] if name in self.program.state_dict else self.program.constants[name]
+
+    def _outline(self, values: Mapping[Any, int]) -> list[str]:
+        def concrete(extent: Any) -> str:
+            expression = size(extent) if isinstance(extent, torch.SymInt) else extent
+            return str(expression.subs(values) if hasattr(expression, "subs") else expression)
+
+        numbers: dict[fx.Node, str] = {}
+        lines = []
+        for node in self.program.graph.nodes:
+            if isinstance(value(node), torch.SymInt):
+                continue
+            numbers[node] = f"%{len(numbers)}"
+            args = fx.map_arg((node.args, node.kwargs), lambda x: numbers.get(x) or concrete(value(x)))
+            target = self.specs[node].target if node in self.specs else node.target
+            shape = list(map(concrete, sizes(node))) if is_tensor(node) else None
+            lines.append(f"{target} {args} {shape}".replace("'", ""))
+        return lines
+
+
+def solve(extent: Any, given: int) -> int:
+    """The value of the one symbol in a linear `extent`."""
+    (symbol,) = extent.free_symbols
+    base, next_up = (int(extent.subs(symbol, n)) for n in (0, 1))
+    return (given - base) // (next_up - base or 1)

@@ -1,0 +1,67 @@
+"""Brings a graph from torch.export or from Dynamo to the one form that the compiler takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from rowforge.core.errors import CaptureError
+from rowforge.core.graph import copy, fake_mode, is_view, mutates, prune
+from rowforge.torch_compat import interpreter, trace, tree_leaves
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A placeholder. `role` is "weight" or "argument", or None for a fixed value that is no longer passed."""
+
+    role: str | None
+    name: str
+    fake: Any
+
+
+def normalize(module: fx.GraphModule, parameters: Sequence[Parameter], prefix: str) -> tuple[fx.Graph, dict[str, Any]]:
+    """Returns the graph, with the casts of any enclosing autocast written out, and the constants that it brought up."""
+    passed = [parameter for parameter in parameters if parameter.role]
+
+    def forward(*values: Any) -> list[Any]:
+        rest = iter(values)
+        return tree_leaves(interpreter(module).run(*(next(rest) if p.role else p.fake for p in parameters)))
+
+    with torch.no_grad():
+        fakes = [p.fake.detach() if isinstance(p.fake, Tensor) else p.fake for p in passed]
+        traced = trace(torch.func.functionalize(forward), fakes)
+    for node in traced.graph.nodes:
+        node.target = aten.view.default if node.target is aten._unsafe_view.default else node.target
+    graph = copy(traced.graph)
+    for node, parameter in zip(graph.find_nodes(op="placeholder"), passed, strict=True):
+        node.meta |= {str(parameter.role): parameter.name, "val": node.meta.get("val", parameter.fake)}
+    constants = {}
+    for node in graph.find_nodes(op="get_attr"):
+        name, constant = prefix + node.name, getattr(traced, str(node.target))
+        with graph.inserting_before(next(iter(graph.nodes))):
+            lifted = graph.placeholder(node.name)
+        fake = fake_mode(graph).from_tensor(constant, static_shapes=True) if isinstance(constant, Tensor) else None
+        lifted.meta |= {"weight": name, "val": fake}
+        constants[name] = constant
+        node.replace_all_uses_with(lifted)
+        graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
+    prune(graph)
+    return graph, constants
+
+
+def refuse_changing_weights(graph: fx.Graph) -> None:
+    for node in filter(mutates, graph.nodes):
+        written = node.all_input_nodes[0]
+        while is_view(written):
+            written = written.all_input_nodes[0]
+        if "weight" in written.meta:
+            raise CaptureError(
+                f"The model changes its own {written.meta['weight']} when it is called, so a snapshot of it would be "
+                "wrong. Call model.eval(), and don't use max_norm in an embedding."
+            )

@@ -1,0 +1,154 @@
+"""The one graph IR: `torch.fx` with functional ATen operators, and a fake value on every node.
+
+A placeholder is a weight, if its meta has "weight" (its name), or else an input, with "argument" (what to call it).
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from rowforge.torch_compat import (
+    FakeTensor,
+    OpOverload,
+    named_arguments,
+    python_dispatcher,
+    schema,
+    tree_leaves,
+)
+
+Size = Any  # An int, or a SymPy expression where it varies from call to call.
+
+
+def value(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, fx.Node) and isinstance(value(node), Tensor)
+
+
+def size(extent: int | torch.SymInt) -> Size:
+    """Comparing these adds no guard, as comparing SymInts would."""
+    expression = extent.node.expr if isinstance(extent, torch.SymInt) else sympy.Integer(extent)
+    return int(expression) if expression.is_Integer else expression
+
+
+def sizes(node: fx.Node) -> tuple[Size, ...]:
+    return tuple(map(size, value(node).shape))
+
+
+def is_static(shape: Iterable[Size]) -> bool:
+    return all(isinstance(extent, int) for extent in shape)
+
+
+def quotient(extent: Size, divisor: Size) -> int | None:
+    """The whole number that `extent / divisor` always is, if any."""
+    if isinstance(extent, int) and isinstance(divisor, int):
+        return extent // divisor if divisor and extent % divisor == 0 else None
+    ratio = sympy.sympify(extent) / divisor
+    ratio = ratio if ratio.is_Number else sympy.cancel(ratio)
+    return int(ratio) if ratio.is_Integer else None
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    if isinstance(node.target, OpOverload):
+        return named_arguments(node.target, node.args, node.kwargs)
+    return {str(index): argument for index, argument in enumerate(node.args)}
+
+
+def family(node: Any) -> Any:
+    """The operator without its overload, such as `aten.add`."""
+    return getattr(node.target, "overloadpacket", node.target) if isinstance(node, fx.Node) else None
+
+
+def operator_name(node: fx.Node) -> str:
+    return str(node.target) if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", node.name)
+
+
+def inputs(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.find_nodes(op="placeholder") if "weight" not in node.meta]
+
+
+def weights(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.find_nodes(op="placeholder") if "weight" in node.meta]
+
+
+def outputs(graph: fx.Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
+
+
+def is_random(node: fx.Node) -> bool:
+    drops = arguments(node).get("dropout_p", 1)  # Attention is tagged as random, with or without dropout.
+    return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags and drops != 0
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Such a node is never dropped, merged or folded."""
+    if node.op != "call_function":
+        return True
+    return mutates(node) or is_random(node) or (isinstance(node.target, OpOverload) and not schema(node.target).returns)
+
+
+def is_view(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.is_view
+
+
+def depends_on_layout(graph: fx.Graph) -> bool:
+    """`as_strided` reads memory by address, so a change to any layout could change its result."""
+    return any("as_strided" in str(node.target) for node in graph.nodes)
+
+
+def derived_from(graph: fx.Graph, sources: Iterable[fx.Node]) -> set[fx.Node]:
+    """`sources`, and every node that needs nothing else."""
+    found = set(sources)
+    for node in graph.nodes:
+        if not has_effect(node) and all(argument in found for argument in node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def prune(graph: fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if not node.users and not has_effect(node):
+            graph.erase_node(node)
+
+
+def copy(graph: fx.Graph) -> fx.Graph:
+    duplicate = fx.Graph()
+    duplicate.output(duplicate.graph_copy(graph, {}))
+    return duplicate
+
+
+def fake_mode(graph: fx.Graph) -> Any:
+    leaves = (leaf for node in graph.nodes for leaf in tree_leaves(value(node)))
+    return next(leaf.fake_mode for leaf in leaves if isinstance(leaf, FakeTensor))
+
+
+def call(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    """Adds a node, with its fake value."""
+    node = graph.call_function(target, args, kwargs)
+    node.meta["val"] = _infer(node)
+    return node
+
+
+def verify(graph: fx.Graph) -> None:
+    """Asserts that the graph is well formed and that every node's value is what its operator gives."""
+    graph.lint()
+    for node in graph.nodes:
+        if node.op == "call_function" and is_tensor(node):
+            inferred = _infer(node)
+            stated = sizes(node), value(node).dtype
+            assert (tuple(map(size, inferred.shape)), inferred.dtype) == stated, f"{node.name} is not {stated}"
+
+
+def _infer(node: fx.Node) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+    with fake_mode(node.graph), python_dispatcher():
+        return node.target(*args, **kwargs)  # type: ignore[operator]

@@ -1,0 +1,62 @@
+"""From LLVM IR to an object file, and from an object file to a function in this process."""
+
+import ctypes
+import itertools
+from functools import cache
+from typing import Any
+
+import llvmlite
+from llvmlite import binding
+
+from rowforge.cpu import driver, threads
+from rowforge.cpu.target import Target
+from rowforge.rows.ir import Program
+from rowforge.runtime.cache import cached
+
+_libraries = itertools.count()
+
+
+def object_code(program: Program, target: Target) -> bytes:
+    machine = target_machine(target)
+    return machine.emit_object(optimize(driver.emit(program, target), machine))  # type: ignore[no-any-return]
+
+
+def optimize(source: Any, machine: Any) -> Any:
+    module = binding.parse_assembly(str(source))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The emitters have vectorized and unrolled already.
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = binding.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def target_machine(target: Target) -> Any:
+    _initialize()
+    return binding.Target.from_default_triple().create_target_machine(target.cpu, reloc="pic", codemodel="small")
+
+
+def load(program: Program, target: Target) -> Any:
+    """Calling the result releases the GIL."""
+    key = repr((program, target, binding.get_process_triple(), llvmlite.__version__, binding.llvm_version_info))
+    builder = binding.JITLibraryBuilder().add_object_img(cached(key, lambda: object_code(program, target)))
+    for name, address in threads.openmp_symbols().items():
+        builder.import_symbol(name, address)
+    library = builder.add_current_process().export_symbol(driver.ENTRY).link(_jit(), f"rowforge{next(_libraries)}")
+    function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(library[driver.ENTRY])
+    function.library = library  # type: ignore[attr-defined]  # The code is unloaded with it.
+    return function
+
+
+@cache
+def _initialize() -> None:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+
+
+@cache
+def _jit() -> Any:
+    _initialize()
+    return binding.create_lljit_compiler(suppress_errors=True)

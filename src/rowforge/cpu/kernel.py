@@ -1,0 +1,76 @@
+"""Launches the machine code of one row program."""
+
+import struct
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rowforge.cpu import driver, jit
+from rowforge.cpu.panels import Panels
+from rowforge.cpu.schedule import Scheduler
+from rowforge.cpu.target import Target
+from rowforge.cpu.threads import cores
+from rowforge.rows.faults import Fault, out_of_range
+from rowforge.rows.interpret import batch_shape
+from rowforge.rows.ir import Program, Role
+from rowforge.runtime.memory import Arena, arenas
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """An engine, as `runtime.executable` defines one."""
+
+    target: Target
+    threads: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.target.name
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return Panels(self.target, len(weight)).pack(weight)
+
+    def kernel(self, program: Program) -> "NativeKernel":
+        return NativeKernel(program, self.target, self.threads)
+
+
+class NativeKernel:
+    def __init__(self, program: Program, target: Target, threads: int | None) -> None:
+        self.program, self.target, self.threads = program, target, threads
+        self.function = jit.load(program, target)
+        memory = driver.Memory.of(program, target)
+        self.worker_bytes = memory.worker_bytes
+        scheduler = Scheduler(program, target, memory.block)
+        self.workers, self.split = lru_cache(1024)(scheduler.workers), lru_cache(1024)(scheduler.split)
+        self.streams = [buffer.role is Role.STREAM for buffer in program.operands if not buffer.fixed]
+        words = len(driver.FRAME) + len(self.streams) + 2 * sum(self.streams) + len(program.outputs)
+        self.frame = struct.Struct(f"{words}q").pack
+
+    def bind(self, *fixed: Tensor) -> Any:
+        kept = list(map(Tensor.contiguous, fixed))
+        return struct.pack(f"{len(kept)}q", *map(Tensor.data_ptr, kept)), kept
+
+    def run(self, bound: Any, rows: int, *varying: Tensor) -> list[Tensor]:
+        outputs = [torch.empty(batch_shape(out, rows), dtype=out.dtype, device=_CPU) for out in self.program.outputs]
+        kept, words = list(map(Tensor.contiguous, varying)), []
+        for tensor, is_stream in zip(kept, self.streams, strict=True):
+            words += (tensor.data_ptr(), tensor.numel(), tensor.shape[-1]) if is_stream else (tensor.data_ptr(),)
+        words += map(Tensor.data_ptr, outputs)
+        workers = cores.take(self.workers(rows, self.threads or torch.get_num_threads()))
+        try:
+            block, team = self.split(rows, workers)
+            arena = Arena.of(driver.HEADER_BYTES + workers * self.worker_bytes)
+            self.function(bound[0], self.frame(arena.address, rows, block, workers, team, *words))
+        finally:
+            cores.give_back(workers)
+        if arena.words[0]:
+            _, step, fault, found, limit = arena.words[: len(driver.FAULT)]
+            arenas.append(arena)
+            raise out_of_range(self.program.steps[step], Fault(fault), found, limit)
+        arenas.append(arena)
+        return outputs

@@ -1,0 +1,107 @@
+"""Emits a `Lookup`. Each id is read once and checked before use, and rows are fetched well before they are added."""
+
+import math
+
+from rowforge.cpu.code import F32, I8, I64, Pointer, Val
+from rowforge.cpu.expressions import Cursor, Scope, Spot, strides, vectors
+from rowforge.cpu.maths import multiply_add
+from rowforge.rows.faults import Fault, ignores_trailing_ids
+from rowforge.rows.ir import Lookup, View
+from rowforge.rows.layout import LINE
+
+_LINES_AHEAD = 128
+
+
+class LookupEmitter:
+    def __init__(self, scope: Scope, step: Lookup) -> None:
+        self.scope, self.code, self.step = scope, scope.code, step
+        self.width = step.out.shape[-1]
+        self.bags = math.prod(step.out.shape[:-1])
+        self.table, self.table_rows = scope.pointers[step.table.buffer], scope.counts[step.table.buffer]
+        self.ahead = min(max(_LINES_AHEAD // math.ceil(4 * self.width / LINE), 2), 48)
+        # Ids are numbered in the order in which they are used.
+        ragged = step.offsets is not None
+        self.end = scope.counts[step.ids.buffer] if ragged else scope.rows * step.ids.size
+
+    def emit(self) -> None:
+        scope, code, step = self.scope, self.code, self.step
+        span = (scope.target.registers - 4) * scope.target.lanes
+        with code.loop(0, scope.rows * self.bags) as bag:
+            start, stop = self._span(bag)
+            with code.when(bag.eq(0)), code.loop(start, (start + self.ahead).min(self.end)) as position:
+                self._prefetch(position)
+            if self.width >= span:
+                with code.loop(0, self.width - span + 1, span) as column:
+                    self._pool(bag, start, stop, column, span)
+            if rest := self.width % span:
+                self._pool(bag, start, stop, code.constant(step.out.shape[-1] - rest), rest)
+
+    def _span(self, bag: Val) -> tuple[Val, Val]:
+        """Empty if the offsets are bad."""
+        scope, step = self.scope, self.step
+        if step.offsets is None:
+            return bag * step.ids.shape[-1], (bag + 1) * step.ids.shape[-1]
+        offsets, count = scope.pointers[step.offsets.buffer], scope.counts[step.offsets.buffer]
+        number = scope.first * self.bags + bag
+        weights = self.end if step.weights is None else scope.counts[step.weights.buffer]
+        scope.refuse(number >= count, Fault.LENGTH, count, number + 1)
+        scope.refuse(weights.ne(self.end), Fault.LENGTH, weights, self.end)
+        bounds = [self.code.variable(self.end) for _ in range(2)]
+        for following, bound in enumerate(bounds):
+            with self.code.when(number + following < count, likely=True):
+                bound.set((offsets + number + following).load().to(I64))
+        start, stop = (bound.get() for bound in bounds)
+        scope.refuse(number.eq(0) & start.ne(0), Fault.FIRST_OFFSET, start, 0)
+        bad_start = start.outside(self.end + 1)
+        bad = bad_start | (stop < start) | (stop > self.end)
+        scope.refuse(bad, Fault.OFFSET, bad_start.select(start, stop), self.end)
+        if step.closed and not ignores_trailing_ids(step):
+            scope.refuse((number + 2).eq(count) & stop.ne(self.end), Fault.LAST_OFFSET, stop, self.end)
+        bad |= weights.ne(self.end)
+        return bad.select(0, start), bad.select(0, stop)
+
+    def _at(self, view: View, position: Val) -> Val:
+        if self.step.offsets is not None:
+            return (self.scope.pointers[view.buffer] + position).load()
+        return self.scope.nth(view, position, len(view.shape)).load()
+
+    def _prefetch(self, position: Val) -> None:
+        """Of an id that isn't checked yet: a prefetch never faults."""
+        row = (self.table + self._at(self.step.ids, position).to(I64) * self.width).of(I8)
+        size = min(4 * self.width, 16 * LINE)
+        straddles = size % LINE and LINE % size
+        for offset in (*range(0, size, LINE), *([size - 1] if straddles else [])):
+            (row + offset).prefetch(2)
+
+    def _pool(self, bag: Val, start: Val, stop: Val, column: Val, extent: int) -> None:
+        scope, code, step = self.scope, self.code, self.step
+        pieces = vectors(extent, scope.target.lanes)
+        single = step.ids.shape[-1:] == (1,) and step.padding is None
+        totals = [code.variable(code.constant(-0.0 if single else 0, F32, width)) for _, width in pieces]
+        members = code.variable(0)
+        with code.loop(start, stop) as position:
+            with code.when(column.eq(0)):
+                self._prefetch((position + self.ahead).min(self.end - 1))
+            found = self._at(step.ids, position).to(I64)
+            outside = found.outside(self.table_rows)
+            scope.refuse(outside, Fault.INDEX, found, self.table_rows)
+            with code.when(~outside if step.padding is None else ~outside & found.ne(step.padding), likely=True):
+                row = self.table + found * self.width + column
+                for total, (offset, width) in zip(totals, pieces, strict=True):
+                    total.set(self._add(total.get(), (row + offset).load(width), position, members.get()))
+                members.set(members.get() + 1)
+
+        def locate(view: View) -> Pointer:
+            return scope.nth(view, bag, len(view.shape) - 1) + column * strides(view)[-1]
+
+        cursor = Cursor(scope, locate, -1)
+        for total, (offset, width) in zip(totals, pieces, strict=True):
+            pooled = total.get() / members.get().max(1).to(F32).splat(width) if step.mode == "mean" else total.get()
+            cursor.store(step.out, Spot((offset,), width), pooled)
+
+    def _add(self, total: Val, values: Val, position: Val, members: Val) -> Val:
+        if self.step.mode == "max":  # As in eager, a NaN counts only if it comes first.
+            return members.eq(0).select(values, total.max(values))
+        if self.step.weights is not None:
+            return multiply_add(self._at(self.step.weights, position).splat(values.width), values, total)
+        return total + values

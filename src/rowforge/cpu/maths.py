@@ -1,0 +1,96 @@
+"""Vector maths, since LLVM has no library for it. Results are within a few units in the last place."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy
+from numpy.polynomial import Chebyshev, Polynomial
+
+from rowforge.cpu.code import F32, I32, Val
+
+_LN2_HIGH = math.floor(math.log(2) * 2**12) / 2**12  # Short, so that its whole multiples are exact.
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # Adding it leaves no bits for a fraction.
+
+
+def multiply_add(a: Val, b: Val | float, c: Val | float) -> Val:
+    return a.intrinsic("fmuladd", b, c)
+
+
+def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
+    total = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = multiply_add(total, x, coefficient)
+    return total
+
+
+def _power_of_two(n: Val) -> Val:
+    return ((n + 127) << 23).bits_as(F32)
+
+
+def _split_exp(x: Val) -> tuple[Val, Val]:
+    """n and p such that exp(x) = 2**n * (1 + p)."""
+    shifted = multiply_add(x, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    rest = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
+    series = _polynomial(rest, [1 / math.factorial(k) for k in range(2, 8)])
+    return shifted.bits_as(I32) - x.like(_ROUNDER).bits_as(I32), multiply_add(series, rest * rest, rest)
+
+
+def exp(x: Val) -> Val:
+    n, p = _split_exp(x.max(-104).min(89))
+    half = n >> 1  # In two steps, so that the result can overflow or be subnormal.
+    return (p + 1) * _power_of_two(half) * _power_of_two(n - half)
+
+
+def _small_expm1(x: Val) -> Val:
+    n, p = _split_exp(x.max(-20).min(20))
+    scale = _power_of_two(n)
+    return multiply_add(scale, p, scale - 1)
+
+
+def expm1(x: Val) -> Val:
+    return (x > 20).select(exp(x), _small_expm1(x))
+
+
+def tanh(x: Val) -> Val:
+    grown = _small_expm1(x.intrinsic("fabs") * 2)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def log(x: Val) -> Val:
+    subnormal = x < 2.0**-126
+    bits = subnormal.select(x * 2.0**23, x).bits_as(I32)
+    n = (bits - x.like(math.sqrt(0.5)).bits_as(I32)) >> 23
+    near_one = (bits - (n << 23)).bits_as(F32)
+    s = (near_one - 1) / (near_one + 1)
+    series = s * _polynomial(s * s, [2 / k for k in range(1, 11, 2)])
+    power = subnormal.select(n - 23, n).to(F32)
+    result = multiply_add(power, _LN2_HIGH, multiply_add(power, _LN2_LOW, series))
+    return ((x > 0) & (x < math.inf)).select(result, x.eq(0).select(-math.inf, (x < 0).select(math.nan, x)))
+
+
+def log1p(x: Val) -> Val:
+    rounded = x + 1
+    return (rounded.eq(1) | x.eq(math.inf)).select(x, log(rounded) * (x / (rounded - 1)))
+
+
+@cache
+def _fit(function: Callable[[float], float], degree: int, low: float, high: float) -> list[float]:
+    return list(Chebyshev.interpolate(numpy.vectorize(function), degree, (low, high)).convert(kind=Polynomial).coef)
+
+
+def _erf_over_x(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _log_erfc_past_one(excess: float) -> float:
+    return math.log(math.erfc(1 + excess))
+
+
+def erf(x: Val) -> Val:
+    size = x.intrinsic("fabs")
+    small = x * _polynomial(x * x, _fit(_erf_over_x, 6, 0, 1))
+    large = 1 - exp(_polynomial(size.min(4) - 1, _fit(_log_erfc_past_one, 8, 0, 3)))
+    return (size < 1).select(small, large.intrinsic("copysign", x))

@@ -1,0 +1,137 @@
+"""The layout of a packed weight, and the kernel that multiplies a chunk of rows into one panel of it.
+
+A panel is a few vectors of output columns, stored line by line of the depth. `DEPTH` lines at a time sit in the
+first-level cache while every row of the chunk uses them, in one of two ways: dense tiles of several rows, or one
+row at a time, skipping its zeros. Both add the same products in the same order, so they give the same bits.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from rowforge.cpu.code import BIT, F32, I64, Code, Pointer, Val, Variable
+from rowforge.cpu.maths import multiply_add
+from rowforge.cpu.target import Target
+from rowforge.rows.layout import LINE
+from rowforge.runtime.memory import allocate
+
+DEPTH = 64  # The bits in a mask.
+HEADER = LINE // 4  # Floats before the panels. The first is finite only if all the weights are.
+_FLOATS_A_LINE = LINE // 4
+
+
+@dataclass(frozen=True)
+class Panels:
+    target: Target
+    columns: int
+
+    @property
+    def width(self) -> int:
+        return self.target.panel * self.target.lanes
+
+    @property
+    def full(self) -> int:
+        return self.columns // self.width
+
+    @property
+    def last(self) -> int:
+        """The vectors in a last, narrower panel, padded so that dense tiles divide it."""
+        vectors = -(-(self.columns % self.width) // self.target.lanes)
+        return vectors + (vectors > 1 and _tile_vectors(self.target, vectors) == 1)
+
+    def pack(self, weight: Tensor) -> Tensor:
+        depth, split = weight.shape[1], self.full * self.width
+        packed = allocate((HEADER + depth * (split + self.last * self.target.lanes),), weight.dtype)
+        packed[0] = weight.sum()
+        body, rest = packed[HEADER : HEADER + depth * split], packed[HEADER + depth * split :]
+        body.view(self.full, depth, self.width).copy_(weight[:split].reshape(self.full, self.width, depth).mT)
+        rest.zero_().view(depth, self.last * self.target.lanes)[:, : self.columns - split] = weight[split:].T
+        return packed
+
+
+def _tile_vectors(target: Target, vectors: int) -> int:
+    return max(count for count in range(1, target.tile + 1) if vectors % count == 0)
+
+
+def skipping_can_pay(vectors: int) -> bool:
+    return vectors >= 4
+
+
+def panel_kernel(module: Any, target: Target, vectors: int) -> Any:
+    """(sums, source, masks, weights, rows, depth, non-zeros). Source and masks are by block of depth, then by row."""
+    name = f"panel{vectors}"
+    return module.globals.get(name) or _Kernel(module, name, target, vectors).emit()
+
+
+class _Kernel:
+    def __init__(self, module: Any, name: str, target: Target, vectors: int) -> None:
+        self.code = Code(module, name, [[F32], [F32], [I64], [F32], I64, I64, I64])
+        self.lanes, self.vectors, self.width = target.lanes, vectors, vectors * target.lanes
+        self.across = _tile_vectors(target, vectors)
+        self.down = min(8, (target.registers - 1 - self.across) // self.across)
+
+    def emit(self) -> Any:
+        code = self.code
+        sums, source, masks, weights, rows, depth, non_zeros = code.parameters
+        blocks = (depth + (DEPTH - 1)) // DEPTH
+        # In half cycles: a row by itself waits on its sums if it has under eight, and pays to start and stop.
+        alone = non_zeros * max(self.vectors + 2, 8) + rows * blocks * 48
+        tiled = (alone < rows * depth * self.vectors).select(0, rows // self.down * self.down)
+        visits = tiled // self.down * (self.vectors // self.across) + rows - tiled
+        lines = DEPTH * self.width // _FLOATS_A_LINE
+        self.quota = (rows > 2).select((visits + (lines - 1)) // visits, 0)
+        with code.loop(0, rows * self.width, self.lanes) as at:
+            (sums + at).store(code.constant(0, F32, self.lanes))
+        with code.loop(0, blocks) as block:
+            panel, values = weights + block * (DEPTH * self.width), source + block * rows * DEPTH
+            self.next, self.fetched = panel + DEPTH * self.width, code.variable(0)
+            with code.loop(0, tiled, self.down) as row, code.loop(0, self.width, self.across * self.lanes) as column:
+                extent = (depth - block * DEPTH).min(DEPTH)
+                self._tile(sums + row * self.width + column, values + row * DEPTH, panel + column, extent)
+            with code.loop(tiled, rows) as row:
+                self._row(sums + row * self.width, values + row * DEPTH, panel, (masks + block * rows + row).load())
+        return code.finish()
+
+    def _tile(self, sums: Pointer, values: Pointer, panel: Pointer, depth: Val) -> None:
+        self._fetch_ahead()
+        tile = [self._zeros(self.across) for _ in range(self.down)]
+        with self.code.loop(0, depth) as k:
+            weights = self._line(panel, k, self.across)
+            for row, partial in enumerate(tile):
+                self._multiply_add(partial, (values + k + row * DEPTH).load(), weights)
+        for row, partial in enumerate(tile):
+            self._add_to(sums + row * self.width, partial)
+
+    def _row(self, sums: Pointer, values: Pointer, panel: Pointer, mask: Val) -> None:
+        self._fetch_ahead()
+        partial, left = self._zeros(self.vectors), self.code.variable(mask)
+        with self.code.repeat(lambda: left.get().ne(0)):
+            k = left.get().intrinsic("cttz", self.code.constant(1, BIT))
+            left.set(left.get() & (left.get() - 1))
+            self._multiply_add(partial, (values + k).load(), self._line(panel, k, self.vectors))
+        self._add_to(sums, partial)
+
+    def _fetch_ahead(self) -> None:
+        """A share of the next block of weights, so that all of it has arrived when its turn comes."""
+        start = self.fetched.get()
+        self.fetched.set(start + self.quota)
+        with self.code.loop(start, start + self.quota) as line:
+            (self.next + line * _FLOATS_A_LINE).prefetch(2)
+
+    def _zeros(self, count: int) -> list[Variable]:
+        return [self.code.variable(self.code.constant(0, F32, self.lanes)) for _ in range(count)]
+
+    def _line(self, panel: Pointer, k: Val, count: int) -> list[Val]:
+        line = panel + k * self.width
+        return [(line + v * self.lanes).load(self.lanes) for v in range(count)]
+
+    def _multiply_add(self, partial: list[Variable], value: Val, weights: list[Val]) -> None:
+        repeated = value.splat(self.lanes)
+        for total, weight in zip(partial, weights, strict=True):
+            total.set(multiply_add(repeated, weight, total.get()))
+
+    def _add_to(self, sums: Pointer, partial: list[Variable]) -> None:
+        for v, total in enumerate(partial):
+            address = sums + v * self.lanes
+            address.store(address.load(self.lanes) + total.get())

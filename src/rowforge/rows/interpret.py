@@ -1,0 +1,125 @@
+"""Runs a row program slowly, in PyTorch. This is the specification that native code is tested against."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rowforge.core import ops
+from rowforge.rows.faults import Fault, ignores_trailing_ids, out_of_range
+from rowforge.rows.ir import (
+    Apply,
+    Buffer,
+    Checked,
+    Expr,
+    Literal,
+    Lookup,
+    Map,
+    Pick,
+    Product,
+    Program,
+    Role,
+    Step,
+    Sum,
+    View,
+    views,
+)
+
+
+class Interpreter:
+    """A kernel, as `runtime.executable` defines one."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    def bind(self, *fixed: Tensor) -> Any:
+        return fixed
+
+    def run(self, bound: Any, rows: int, *varying: Tensor) -> list[Tensor]:
+        run = _Run(rows, dict(zip(self.program.operands, (x.contiguous() for x in (*bound, *varying)), strict=True)))
+        for buffer in {step.out.buffer for step in self.program.steps}:
+            # Filled, so that reading what was never written shows.
+            run.memory[buffer] = torch.full((rows, buffer.size), 77).to(buffer.dtype)
+        for step in self.program.steps if rows else ():
+            run.step(step)
+        return [run.memory[out].reshape(batch_shape(out, rows)) for out in self.program.outputs]
+
+
+def batch_shape(buffer: Buffer, rows: int) -> tuple[int, ...]:
+    """An output's rows lie one after the other along its first axis. Only a batch of one has outputs with none."""
+    return (rows * buffer.shape[0], *buffer.shape[1:]) if buffer.shape else ()
+
+
+class _Run:
+    def __init__(self, rows: int, memory: dict[Buffer, Tensor]) -> None:
+        self.rows = rows
+        self.memory = memory
+
+    def step(self, step: Step) -> None:
+        self.current = step
+        assert all(self._is_inside(view) for view in views(step)), f"{step} leaves its buffers"
+        out = self.strided(step.out)
+        match step:
+            case Map(reduce=None):
+                out.copy_(self.evaluate(step.value))
+            case Map():
+                axes = [axis for axis in range(1, out.ndim) if out.stride(axis) == 0]
+                fold = {"add": Tensor.sum, "maximum": Tensor.amax, "minimum": Tensor.amin}[str(step.reduce)]
+                folded = fold(self.evaluate(step.value).expand(out.shape), axes, keepdim=True)  # type: ignore[operator]
+                out.as_strided(folded.shape, out.stride()).copy_(folded)
+            case Product():
+                weight = self.memory[step.weight.buffer]
+                self.sum = self.evaluate(step.source).expand(*out.shape[:-1], weight.shape[1]) @ weight.T
+                out.copy_(self.evaluate(step.epilogue))
+            case Lookup():
+                out.copy_(self.look_up(step).view(out.shape))
+
+    def evaluate(self, expr: Expr) -> Tensor:
+        match expr:
+            case View():
+                return self.strided(expr)
+            case Literal():
+                return torch.tensor(expr.value, dtype=expr.dtype)
+            case Sum():
+                return self.sum
+            case Apply(op="cast"):
+                return self.evaluate(expr.args[0]).to(expr.dtype)
+            case Apply():
+                return getattr(torch, expr.op)(*map(self.evaluate, expr.args))
+            case Checked():
+                index = self.evaluate(expr.index)
+                self.refuse(Fault.INDEX, index[(index < 0) | (index >= expr.extent)], expr.extent)
+                return index
+            case Pick():
+                flat = self.memory[expr.base.buffer].flatten()
+                return flat[self.strided(expr.base, torch.arange(len(flat))) + self.evaluate(expr.offset)]
+
+    def look_up(self, step: Lookup) -> Tensor:
+        table = self.memory[step.table.buffer]
+        ids, offsets, weights = (view and self.strided(view) for view in (step.ids, step.offsets, step.weights))
+        assert ids is not None
+        if offsets is not None:
+            self.refuse(Fault.FIRST_OFFSET, offsets[:1][offsets[:1] != 0], 0)
+            self.refuse(Fault.OFFSET, offsets[(offsets > len(ids)) | (offsets < offsets.cummax(0).values)], len(ids))
+            if step.closed and not ignores_trailing_ids(step):
+                self.refuse(Fault.LAST_OFFSET, offsets[-1:][offsets[-1:] != len(ids)], len(ids))
+        used = ids[: offsets[-1]] if offsets is not None and step.closed else ids
+        self.refuse(Fault.INDEX, used[(used < 0) | (used >= len(table))], len(table))
+        return ops.bag(table, ids, offsets, weights, step.mode, step.padding, step.closed)
+
+    def strided(self, view: View, memory: Tensor | None = None) -> Tensor:
+        memory = self.memory[view.buffer] if memory is None else memory
+        if view.buffer.role is Role.STREAM:
+            return torch.atleast_2d(memory)[view.offset]
+        strides = (view.buffer.size * view.buffer.per_row, *view.strides)
+        return memory.as_strided((self.rows, *view.shape), strides, memory.storage_offset() + view.offset)
+
+    def refuse(self, fault: Fault, found: Tensor, limit: int) -> None:
+        if found.numel():
+            raise out_of_range(self.current, fault, int(found[0]), limit)
+
+    @staticmethod
+    def _is_inside(view: View) -> bool:
+        reach = sum((extent - 1) * stride for extent, stride in zip(view.shape, view.strides, strict=True))
+        return view.buffer.role is Role.STREAM or 0 <= view.offset <= view.offset + reach < math.prod(view.buffer.shape)

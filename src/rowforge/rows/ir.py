@@ -1,0 +1,215 @@
+"""The row program. Its steps run in order on each row, and no element of a buffer is written twice.
+
+Reshapes, slices and concatenations are not steps: they are the offsets and strides of views.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields, replace
+from enum import Enum
+from typing import Any, TypeVar
+
+import torch
+
+DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
+
+
+class Role(Enum):
+    SCRATCH = "scratch"
+    INPUT = "input"
+    OUTPUT = "output"
+    SHARED = "shared"  # The same for every row.
+    WEIGHT = "weight"  # A product's matrix, which the back end may lay out as it likes.
+    TABLE = "table"
+    STREAM = "stream"  # Flat ids, offsets or weights of bags. Only a call knows its length.
+
+
+@dataclass(frozen=True)
+class Buffer:
+    number: int
+    role: Role
+    dtype: torch.dtype
+    shape: tuple[int, ...]  # Of one row, if it has rows.
+    fixed: bool = False  # It depends on weights alone.
+
+    @property
+    def per_row(self) -> bool:
+        return self.role in (Role.SCRATCH, Role.INPUT, Role.OUTPUT)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def view(self) -> "View":
+        return View(self, 0, self.shape, tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))))
+
+
+@dataclass(frozen=True)
+class View:
+    """Strided elements of a buffer. Of a stream, it has no shape, and `offset` picks one line of a matrix."""
+
+    buffer: Buffer
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.buffer.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def contiguous(self) -> bool:
+        return self._meta().is_contiguous()
+
+    @property
+    def whole(self) -> bool:
+        """Whether it is all of its buffer, in order."""
+        return self.size == self.buffer.size and self.contiguous
+
+    def moved(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "View":
+        """Applies one of PyTorch's view operations. A reshape that needs a copy raises RuntimeError."""
+        moved = move(self._meta())
+        strides = tuple(stride if extent > 1 else 0 for extent, stride in zip(moved.shape, moved.stride(), strict=True))
+        return View(self.buffer, self.offset + int(moved.storage_offset()), tuple(moved.shape), strides)
+
+    def _meta(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, device="meta")
+
+
+@dataclass(frozen=True)
+class Literal:
+    value: float | int | bool
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Apply:
+    """`op` is named after the PyTorch function that defines it, or is "cast"."""
+
+    op: str
+    args: tuple["Expr", ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Checked:
+    """An index that is known to be in [0, extent) from here on, because the call fails otherwise."""
+
+    index: "Expr"
+    extent: int
+    label: str = field(repr=False, compare=False)
+    dtype: torch.dtype = torch.int64
+
+
+@dataclass(frozen=True)
+class Pick:
+    """The element that lies `offset` further on than `base` says."""
+
+    base: View
+    offset: "Expr"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.base.dtype
+
+
+@dataclass(frozen=True)
+class Sum:
+    """In a product's epilogue, the sum itself."""
+
+    dtype: torch.dtype = torch.float32
+
+
+Expr = View | Literal | Apply | Checked | Pick | Sum
+
+
+@dataclass(frozen=True)
+class Map:
+    """out = value, with all views of one shape. With `reduce`, the axes on which `out` has no stride are folded."""
+
+    out: View
+    value: Expr
+    reduce: str | None = None  # "add", "maximum" or "minimum"
+
+
+@dataclass(frozen=True)
+class Product:
+    """out[..., n] = epilogue(sum over k of source[..., k] * weight[n, k])."""
+
+    out: View
+    source: Expr
+    weight: View
+    epilogue: Expr
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """out[..., :] pools rows of `table`: those in ids[..., :], or, with `offsets`, those in a span of a stream."""
+
+    out: View
+    table: View
+    ids: View
+    offsets: View | None = None
+    weights: View | None = None
+    mode: str = "sum"
+    padding: int | None = None
+    closed: bool = False
+    labels: tuple[str, str] = field(default=("", ""), repr=False, compare=False)  # Of the ids and the offsets.
+
+
+Step = Map | Product | Lookup
+
+
+@dataclass(frozen=True)
+class Program:
+    operands: tuple[Buffer, ...]  # The fixed ones come first.
+    outputs: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
+
+    @property
+    def copies(self) -> int:
+        """How many steps only move data."""
+        return sum(is_copy(step) for step in self.steps)
+
+
+def is_copy(step: Step) -> bool:
+    return isinstance(step, Map) and not step.reduce and isinstance(step.value, View)
+
+
+Tree = TypeVar("Tree")
+_BRANCHES = (Apply, Checked, Pick, Map, Product, Lookup)
+
+
+def walk(tree: Any) -> Iterator[Any]:
+    """A step or expression, and all that it holds."""
+    if isinstance(tree, tuple):
+        for item in tree:
+            yield from walk(item)
+    elif isinstance(tree, Expr | Step):
+        yield tree
+        if isinstance(tree, _BRANCHES):
+            yield from walk(tuple(vars(tree).values()))
+
+
+def views(tree: Any) -> list[View]:
+    """A step's `out` comes first."""
+    return [part for part in walk(tree) if isinstance(part, View)]
+
+
+def substitute(tree: Tree, change: Callable[[Any], Any], kind: type = View) -> Tree:
+    """Replaces each leaf of the given kind."""
+    if isinstance(tree, kind):
+        return change(tree)  # type: ignore[no-any-return]
+    if isinstance(tree, tuple):
+        return tuple(substitute(item, change, kind) for item in tree)  # type: ignore[return-value]
+    if isinstance(tree, _BRANCHES):
+        return replace(tree, **{f.name: substitute(getattr(tree, f.name), change, kind) for f in fields(tree)})
+    return tree

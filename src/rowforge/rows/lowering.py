@@ -1,0 +1,108 @@
+"""The state of lowering one region, and the table of operators that can be lowered."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from rowforge.core.errors import Unsupported
+from rowforge.core.graph import arguments, family, is_tensor, value
+from rowforge.core.rowwise import NO_RULE, Analysis, Rows
+from rowforge.rows.builder import Builder, Value
+from rowforge.rows.ir import Buffer, Role, View
+
+aten = torch.ops.aten
+
+_LOWERINGS: dict[Any, Callable[..., Value]] = {}
+
+
+def lowers(*operators: Any) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """A lowering takes the `Lowering` and the operator's arguments, tensors as nodes, and returns one row's value."""
+
+    def register(lowering: Callable[..., Value]) -> Callable[..., Value]:
+        _LOWERINGS.update(dict.fromkeys(operators, lowering))
+        return lowering
+
+    return register
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where an operand of the program comes from."""
+
+    node: fx.Node
+    role: Role
+    rows: Rows | None = None
+
+
+class Lowering(Builder):
+    node: fx.Node  # The one being lowered.
+
+    def __init__(self, analysis: Analysis, *, pack: bool) -> None:
+        super().__init__()
+        self.analysis = analysis
+        self.pack = pack  # Whether laying out a weight anew is worth its cost.
+        self.values: dict[fx.Node, Value] = {}
+        self.operands: dict[Source, Buffer] = {}
+
+    def add(self, node: fx.Node) -> None:
+        """Raises Unsupported, with the reason, for a node that can't be lowered."""
+        lowering = _LOWERINGS.get(node.target) or _LOWERINGS.get(family(node))
+        if lowering is None:
+            raise Unsupported(NO_RULE)
+        self.node = node
+        result = lowering(self, *arguments(node).values()).to(self.dtype).expand(self.shape)
+        self.values[node] = result.stored() if len(node.users) > 1 else result
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.analysis.row_shape(self.node, self.analysis.rows[self.node])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return value(self.node).dtype
+
+    def read(self, argument: Any, dtype: torch.dtype | None = None) -> Value:
+        """An argument of the current node, a tensor or a number."""
+        if not is_tensor(argument):
+            return self.coerce(argument, dtype or self.dtype)
+        if (found := self.values.get(argument)) is None:
+            rows = self.analysis.cut(self.node, argument)
+            found = self.load(self._operand(Source(argument, Role.INPUT if rows else Role.SHARED, rows)).view())
+        return found.to(dtype or found.dtype)
+
+    def whole(self, node: fx.Node, role: Role) -> View:
+        """A weight or a table."""
+        if node in self.analysis.rows:
+            raise Unsupported(f"its {role.value} depends on the batch")
+        return self._operand(Source(node, role)).view()
+
+    def stream(self, node: fx.Node) -> View:
+        """Offsets often come as one matrix, a line for each table, and such a line is only an address."""
+        line: Any = 0
+        if family(node) is aten.select and value(node).ndim == 1:
+            matrix, axis, index = arguments(node).values()
+            if axis % 2 == 0 and isinstance(index, int) and index >= 0:
+                node, line = matrix, index
+        return View(self._operand(Source(node, Role.STREAM)), line, (), ())
+
+    def label(self, node: fx.Node) -> str:
+        """Names the arguments of the model that `node` comes from, for an error message."""
+        seen, waiting = {node}, [node]
+        while waiting:
+            parents = [x for x in waiting.pop().all_input_nodes if is_tensor(x) and x not in seen]
+            seen.update(parents)
+            waiting += parents
+        return ", ".join(sorted(x.meta["argument"] for x in seen if "argument" in x.meta)) or node.name
+
+    def _operand(self, source: Source) -> Buffer:
+        if source not in self.operands:
+            tensor = value(source.node)
+            if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+                raise Unsupported("there is native code only for dense tensors on the CPU")
+            shape = () if source.role is Role.STREAM else self.analysis.row_shape(source.node, source.rows)
+            fixed = source.node in self.analysis.constants and source.role not in (Role.INPUT, Role.STREAM)
+            self.operands[source] = self.buffer(source.role, shape, tensor.dtype, fixed=fixed)
+        return self.operands[source]

@@ -1,0 +1,162 @@
+"""Decides which nodes run natively, and groups them into as few regions as their dependencies allow."""
+
+import math
+import operator
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from rowforge.core.errors import Unsupported
+from rowforge.core.graph import (
+    depends_on_layout,
+    has_effect,
+    is_random,
+    is_tensor,
+    is_view,
+    mutates,
+    operator_name,
+    value,
+)
+from rowforge.core.rowwise import NO_RULE, Analysis
+from rowforge.rows import pointwise, structured  # noqa: F401  (they register their lowerings)
+from rowforge.rows.fuse import fuse
+from rowforge.rows.ir import Map, Program, Role, views
+from rowforge.rows.lowering import Lowering, Source
+from rowforge.torch_compat import tree_leaves
+
+LARGEST_ROW = 1 << 18  # Bytes. Past this, keeping a row in cache is a lost cause, and ATen threads inside it.
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An operator that ATen runs."""
+
+    op: str
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Region:
+    program: Program
+    sources: tuple[Source, ...]  # Of the program's operands.
+    results: tuple[fx.Node, ...]  # What its outputs are.
+
+
+@dataclass
+class Stage:
+    """A region, and the nodes that ATen runs after it."""
+
+    native: list[fx.Node] = field(default_factory=list)
+    rest: list[fx.Node] = field(default_factory=list)
+
+
+class Partition:
+    def __init__(self, graph: fx.Graph, *, pack: bool) -> None:
+        self.analysis = Analysis(graph)
+        self.pack = pack
+        self.reasons = dict(self.analysis.obstacles)
+        self.sources: dict[fx.Node, list[Source]] = {}  # What each native node reads.
+        calls = [node for node in graph.nodes if node.op == "call_function" and node not in self.analysis.constants]
+        if depends_on_layout(graph):
+            self.reasons = dict.fromkeys(calls, "the graph uses as_strided, so layouts have to stay as they are")
+        for node in calls:
+            self._try(node)
+        self._leave_idle_views(graph)
+        live = self._live(graph)
+        self.stages = self._stages(live)
+        self.fallbacks = [
+            Fallback(operator_name(node), node.name, self.reasons[node])
+            for node in live
+            if node in self.reasons and _does_work(node)
+        ]
+
+    def region(self, stage: Stage) -> Region:
+        row = Lowering(self.analysis, pack=self.pack)
+        for node in stage.native:
+            row.add(node)
+        results = tuple(node for node in stage.native if node in self._exported)
+        outputs = []
+        for node in results:
+            result, rows = row.values[node], self.analysis.rows[node]
+            shape = result.shape if self.analysis.lead(node, rows) == 1 and rows.axis == 0 else (1, *result.shape)
+            outputs.append(row.buffer(Role.OUTPUT, shape, result.dtype))
+            row.steps.append(Map(outputs[-1].view(), result.reshape(shape).expr))
+        steps = fuse(row.steps)
+        used = {view.buffer for view in views(steps)}
+        sources = sorted((s for s in row.operands if row.operands[s] in used), key=lambda s: not row.operands[s].fixed)
+        return Region(Program(tuple(row.operands[s] for s in sources), tuple(outputs), steps), tuple(sources), results)
+
+    def _try(self, node: fx.Node) -> None:
+        """Lowers the node on its own, so that what can be lowered is stated in one place."""
+        devices = {leaf.device.type for leaf in tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)}
+        if devices - {"cpu"}:
+            self.reasons[node] = "there is native code only for the CPU"
+        if node in self.reasons:
+            return
+        row = Lowering(self.analysis, pack=self.pack)
+        try:
+            if has_effect(node):
+                raise Unsupported(NO_RULE)
+            row.add(node)
+            row.scratch(row.shape, row.dtype)
+            if any(buffer.per_row and buffer.nbytes > LARGEST_ROW for buffer in row.buffers):
+                raise Unsupported(f"a row of {math.prod(row.shape):,} values or its input doesn't fit in cache")
+            self.sources[node] = list(row.operands)
+        except Unsupported as obstacle:
+            self.reasons[node] = str(obstacle)
+
+    def _leave_idle_views(self, graph: fx.Graph) -> None:
+        """A view of ATen's value for ATen's use costs nothing there, and a copy here."""
+        computed: set[fx.Node] = set()
+        for node in self.sources:
+            if not is_view(node) or node.args[0] in computed:
+                computed.add(node)
+        read: set[fx.Node] = set()
+        for node in reversed(graph.nodes):
+            if node in self.sources and node not in computed and node not in read:
+                del self.sources[node]
+            read.update(source.node for source in self.sources.get(node, ()) if source.role is Role.INPUT)
+
+    def _needs(self, node: fx.Node) -> dict[fx.Node, bool]:
+        """What the node reads, and whether that has to be a whole tensor, outside any region."""
+        if node not in self.sources:
+            return dict.fromkeys(node.all_input_nodes, True)
+        whole = {source.node for source in self.sources[node] if source.role is not Role.INPUT}
+        return {source.node: source.node in whole for source in self.sources[node]}
+
+    def _live(self, graph: fx.Graph) -> list[fx.Node]:
+        live = {node for node in graph.nodes if has_effect(node)}
+        for node in reversed(graph.nodes):
+            if node in live:
+                live.update(self._needs(node))
+        return [node for node in graph.nodes if node in live]
+
+    def _stages(self, live: list[fx.Node]) -> list[Stage]:
+        """Stage 0 has no region."""
+        stages, writes = [Stage()], []
+        stage_of: dict[fx.Node, int] = {}
+        self._exported: set[fx.Node] = set()
+        last_random = 0
+        for node in live:
+            native, needs = node in self.sources, self._needs(node)
+            waits = {x: native and (whole or x not in self.sources) for x, whole in needs.items()}
+            stage = max([int(native), *(stage_of[x] + wait for x, wait in waits.items())])
+            if is_random(node):  # Draws stay in order, so that a seed gives what it gives in eager.
+                stage = last_random = max(stage, last_random)
+            stage_of[node] = stage
+            self._exported.update(x for x in needs if not native or stage_of[x] != stage)
+            if stage == len(stages):
+                stages.append(Stage())
+            if node.op == "output" or mutates(node):
+                writes.append(node)  # After all that reads the inputs.
+            else:
+                (stages[stage].native if native else stages[stage].rest).append(node)
+        stages[-1].rest += writes
+        return stages
+
+
+def _does_work(node: fx.Node) -> bool:
+    returns_tensors = is_tensor(node) or isinstance(value(node), list | tuple)
+    return node.op == "call_function" and node.target is not operator.getitem and returns_tensors

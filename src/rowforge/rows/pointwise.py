@@ -1,0 +1,155 @@
+"""Lowers the operators that work on one element at a time."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import fx
+
+from rowforge.core.errors import Unsupported
+from rowforge.core.graph import family, is_tensor, value
+from rowforge.rows.builder import Value
+from rowforge.rows.lowering import Lowering, lowers
+
+aten = torch.ops.aten
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / ((-x).apply("exp") + 1)
+
+
+def clamp(x: Value, low: Any, high: Any) -> Value:
+    x = x if low is None else x.apply("maximum", low)
+    return x if high is None else x.apply("minimum", high)
+
+
+def _gelu(x: Value, approximate: str) -> Value:
+    if approximate == "tanh":
+        return x * 0.5 * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply("tanh") + 1)
+    return x * 0.5 * ((x * math.sqrt(0.5)).apply("erf") + 1)
+
+
+def _power(x: Value, exponent: Any) -> Value:
+    if isinstance(exponent, Value) or abs(exponent) not in (0.5, 1, 2, 3, 4):
+        raise Unsupported("there is native code only for square roots and small whole powers")
+    power = x.apply("sqrt") if abs(exponent) == 0.5 else reduce(Value.__mul__, [x] * int(abs(exponent)))
+    return 1 / power if exponent < 0 else power
+
+
+def _whole_division(op: str, x: Value, divisor: Any) -> Value:
+    if x.dtype.is_floating_point or isinstance(divisor, Value) or divisor <= 0:
+        raise Unsupported("there is native code only for dividing integers by a positive number")
+    return x.apply(op, divisor)
+
+
+def _divide(x: Value, y: Any, rounding: str | None = None) -> Value:
+    if rounding == "trunc":
+        raise Unsupported("there is no native code for division that rounds toward zero")
+    return _whole_division("floor_divide", x, y) if rounding else x / y
+
+
+def _rounding(op: str) -> Callable[[Value], Value]:
+    return lambda x: x.apply(op) if x.dtype.is_floating_point else x
+
+
+def _scaled(x: Value, y: Any, alpha: float) -> Any:
+    return y if alpha == 1 else x.builder.coerce(y, x.dtype) * alpha
+
+
+# The first operand is a Value; all are of the result's dtype.
+_FORMULAS: dict[Any, Callable[..., Value]] = {
+    aten.add: lambda x, y, alpha: x + _scaled(x, y, alpha),
+    aten.sub: lambda x, y, alpha: x - _scaled(x, y, alpha),
+    aten.rsub: lambda x, y, alpha: x.builder.coerce(y, x.dtype) - _scaled(x, x, alpha),
+    aten.mul: lambda x, y: x * y,
+    aten.div: _divide,
+    aten.addcmul: lambda x, y, z, scale: x + _scaled(x, y, scale) * z,
+    aten.floor_divide: lambda x, y: _whole_division("floor_divide", x, y),
+    aten.remainder: lambda x, y: _whole_division("remainder", x, y),
+    aten.pow: _power,
+    aten.reciprocal: lambda x: 1 / x,
+    aten.rsqrt: lambda x: 1 / x.apply("sqrt"),
+    aten.clamp: clamp,
+    aten.clamp_min: lambda x, low: clamp(x, low, None),
+    aten.clamp_max: lambda x, high: clamp(x, None, high),
+    aten.hardtanh: clamp,
+    aten.relu: lambda x: clamp(x, 0, None),
+    aten.sigmoid: sigmoid,
+    aten.silu: lambda x: x / ((-x).apply("exp") + 1),
+    aten.gelu: _gelu,
+    aten.leaky_relu: lambda x, slope: x.where(x > 0, x * slope),
+    aten._prelu_kernel: lambda x, slope: x.where(x > 0, x * slope),
+    aten.elu: lambda x, alpha, scale, rate: x.where(x > 0, (x * rate).apply("expm1") * alpha) * scale,
+    aten.softplus: lambda x, beta, limit: x.where(x * beta > limit, (x * beta).apply("exp").apply("log1p") / beta),
+    aten.hardsigmoid: lambda x: clamp(x + 3, 0, 6) / 6,
+    aten.hardswish: lambda x: x * clamp(x + 3, 0, 6) / 6,
+    aten.floor: _rounding("floor"),
+    aten.ceil: _rounding("ceil"),
+    aten.trunc: _rounding("trunc"),
+    aten.round.default: _rounding("round"),
+    aten.logical_and: lambda x, y: x.apply("minimum", y),
+    aten.logical_or: lambda x, y: x.apply("maximum", y),
+    aten.logical_not: lambda x: x.apply("eq", 0),
+}
+_PRIMITIVES = ("neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "maximum", "minimum")
+_PRIMITIVES_OF_BITS = ("bitwise_and", "bitwise_or", "bitwise_xor")
+_FORMULAS |= {
+    getattr(aten, op): lambda x, *others, op=op: x.apply(op, *others) for op in _PRIMITIVES + _PRIMITIVES_OF_BITS
+}
+
+
+def _arithmetic(dtype: torch.dtype) -> torch.dtype:
+    return torch.int32 if dtype is torch.bool else dtype
+
+
+@lowers(*_FORMULAS)
+def _formula(row: Lowering, first: Any, *others: Any) -> Value:
+    def read(x: Any) -> Value:
+        return row.read(x, row.dtype).to(_arithmetic(row.dtype))
+
+    formula = _FORMULAS.get(row.node.target) or _FORMULAS[family(row.node)]
+    return formula(read(first), *(read(x) if is_tensor(x) else x for x in others))
+
+
+@lowers(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+def _compare(row: Lowering, x: fx.Node, y: Any) -> Value:
+    dtype = _arithmetic(torch.result_type(value(x), value(y) if is_tensor(y) else y))
+    return row.read(x, dtype).apply(family(row.node).__name__, row.read(y, dtype))
+
+
+@lowers(aten.isnan)
+def _isnan(row: Lowering, x: fx.Node) -> Value:
+    number = row.read(x, torch.float32)
+    return number.apply("ne", number)
+
+
+@lowers(aten.bitwise_not)
+def _invert(row: Lowering, x: fx.Node) -> Value:
+    return row.read(x).apply("bitwise_xor", -1)
+
+
+@lowers(aten.where.self)
+def _where(row: Lowering, condition: fx.Node, x: fx.Node, y: fx.Node) -> Value:
+    return row.read(x, row.dtype).where(row.read(condition, torch.bool), row.read(y))
+
+
+@lowers(aten.masked_fill)
+def _masked_fill(row: Lowering, x: fx.Node, mask: fx.Node, fill: Any) -> Value:
+    return row.read(fill, row.dtype).where(row.read(mask, torch.bool), row.read(x))
+
+
+@lowers(aten._to_copy, aten.clone, aten.expand)
+def _same_values(row: Lowering, x: fx.Node, *_: Any) -> Value:
+    return row.read(x)
+
+
+@lowers(aten.full, aten.full_like)
+def _full(row: Lowering, _: Any, fill: Any, *options: Any) -> Value:
+    return row.read(fill)
+
+
+@lowers(aten.zeros_like, aten.ones_like)
+def _zeros_or_ones(row: Lowering, *_: Any) -> Value:
+    return row.read(int(family(row.node) is aten.ones_like))

@@ -1,0 +1,190 @@
+"""Lowers the operators that move, reduce, multiply or look up."""
+
+import math
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import fx
+
+from rowforge.core import ops
+from rowforge.core.axes import indexed_position, reduced_axes
+from rowforge.core.errors import Unsupported
+from rowforge.core.graph import family, sizes, value
+from rowforge.rows.builder import Value
+from rowforge.rows.ir import Checked, Lookup, Map, Pick, Product, Role, Sum, View
+from rowforge.rows.lowering import Lowering, lowers
+
+aten = torch.ops.aten
+
+_NARROWEST_PACKED = 5  # With fewer outputs than this, most lanes of a packed product would be idle.
+
+
+def _floats(row: Lowering) -> None:
+    if row.dtype is not torch.float32:
+        raise Unsupported(f"there is no native code for it in {str(row.dtype).removeprefix('torch.')}")
+
+
+@lowers(aten.reshape)
+def _reshape(row: Lowering, x: fx.Node, _: Any) -> Value:
+    return row.read(x).reshape(row.shape)
+
+
+@lowers(aten.permute, aten.slice.Tensor, aten.select.int)
+def _view(row: Lowering, x: fx.Node, *args: Any) -> Value:
+    if 0 in row.shape:
+        raise Unsupported("its result is empty")
+    target: Any = row.node.target
+    return row.read(x).moved(lambda meta: target(meta, *args))
+
+
+@lowers(aten.cat)
+def _cat(row: Lowering, parts: list[fx.Node], dim: int) -> Value:
+    out, start = row.scratch(row.shape, row.dtype), 0
+    for part in (row.read(x, row.dtype) for x in parts):
+        row.steps.append(Map(_narrow(out, dim, start, part.shape[dim]), part.expr))
+        start += part.shape[dim]
+    return row.load(out)
+
+
+def _narrow(view: View, dim: int, start: int, length: int) -> View:
+    return view.moved(lambda x: x.narrow(dim, start, length))
+
+
+def _mean(x: Value, axes: list[int], correction: float = 0) -> Value:
+    return x.reduce("add", axes) / max(math.prod(x.shape[axis] for axis in axes) - correction, 0)
+
+
+def _centred(x: Value, axes: list[int]) -> Value:
+    x = x.stored()
+    return (x - _mean(x, axes)).stored()
+
+
+@lowers(aten.sum.dim_IntList, aten.amax, aten.amin)
+def _reduce(row: Lowering, x: fx.Node, dims: Any, *_: Any) -> Value:
+    op = {aten.sum: "add", aten.amax: "maximum", aten.amin: "minimum"}[family(row.node)]
+    terms = row.read(x, row.dtype)
+    terms = terms.to(torch.int32) if row.dtype is torch.bool else terms
+    return terms.reduce(op, reduced_axes(x, dims)).reshape(row.shape)
+
+
+@lowers(aten.mean.dim)
+def _average(row: Lowering, x: fx.Node, dims: Any, *_: Any) -> Value:
+    return _mean(row.read(x, row.dtype), reduced_axes(x, dims)).reshape(row.shape)
+
+
+@lowers(aten.var.correction)
+def _variance(row: Lowering, x: fx.Node, dims: Any, correction: float | None, _: bool) -> Value:
+    centred = _centred(row.read(x), axes := reduced_axes(x, dims))
+    return _mean(centred * centred, axes, 1 if correction is None else correction).reshape(row.shape)
+
+
+@lowers(aten.linalg_vector_norm)
+def _norm(row: Lowering, x: fx.Node, order: float, dims: Any, *_: Any) -> Value:
+    if order != 2:
+        raise Unsupported("there is native code only for the 2-norm")
+    terms = row.read(x, row.dtype)
+    return (terms * terms).reduce("add", reduced_axes(x, dims)).apply("sqrt").reshape(row.shape)
+
+
+@lowers(aten._softmax, aten._log_softmax)
+def _softmax(row: Lowering, x: fx.Node, dim: int, _: bool) -> Value:
+    scores, axes = row.read(x, row.dtype).stored(), reduced_axes(x, dim)
+    shifted = scores - scores.reduce("maximum", axes)
+    if family(row.node) is aten._log_softmax:
+        return shifted - shifted.apply("exp").reduce("add", axes).apply("log")
+    weights = shifted.apply("exp").stored()
+    return weights * (1 / weights.reduce("add", axes))
+
+
+@lowers(aten.layer_norm)
+def _layer_norm(row: Lowering, x: fx.Node, shape: list[int], gain: Any, bias: Any, eps: float, _: bool) -> Value:
+    centred = _centred(row.read(x), axes := reduced_axes(x, range(-len(shape), 0)))
+    normal = centred * (1 / (_mean(centred * centred, axes) + eps).apply("sqrt"))
+    normal = normal * row.read(gain) if gain else normal
+    return normal + row.read(bias) if bias else normal
+
+
+def _dots(left: Value, right: Value) -> Value:
+    """[..., m, k] and [..., n, k] to [..., m, n]."""
+    terms = left.stored().moved(lambda x: x.unsqueeze(-2)) * right.stored().moved(lambda x: x.unsqueeze(-3))
+    return terms.reduce("add", [len(terms.shape) - 1]).moved(lambda x: x.squeeze(-1))
+
+
+@lowers(aten.bmm.default)
+def _bmm(row: Lowering, left: fx.Node, right: fx.Node) -> Value:
+    _floats(row)
+    return _dots(row.read(left), row.read(right).moved(lambda x: x.mT))
+
+
+@lowers(aten.linear.default)
+def _linear(row: Lowering, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> Value:
+    _floats(row)
+    source = row.read(x)
+    if row.pack and weight in row.analysis.constants and sizes(weight)[0] >= _NARROWEST_PACKED:
+        out = row.scratch(row.shape, row.dtype)
+        row.steps.append(Product(out, source.expr, row.whole(weight, Role.WEIGHT), Sum()))
+        product = row.load(out)
+    else:
+        product = _dots(source.moved(lambda x: x.unsqueeze(-2)), row.read(weight)).reshape(row.shape)
+    return product + row.read(bias) if bias else product
+
+
+@lowers(aten.embedding)
+def _embedding(row: Lowering, table: fx.Node, ids: fx.Node, *_: Any) -> Value:
+    singles = row.read(ids).view().moved(lambda x: x.unsqueeze(-1))
+    return _look_up(row, table, singles, labels=(row.label(ids), ""))
+
+
+@lowers(ops.bag)
+def _bag(row: Lowering, table: fx.Node, ids: fx.Node, offsets: Any, weights: Any, *options: Any) -> Value:
+    read = row.stream if offsets else lambda x: row.read(x).view()
+    labels = row.label(ids), row.label(offsets) if offsets else ""
+    return _look_up(
+        row, table, read(ids), offsets and read(offsets), weights and read(weights), *options, labels=labels
+    )
+
+
+def _look_up(row: Lowering, table: fx.Node, *args: Any, labels: tuple[str, str]) -> Value:
+    _floats(row)
+    out = row.scratch(row.shape, row.dtype)
+    row.steps.append(replace(Lookup(out, row.whole(table, Role.TABLE), *args), labels=labels))
+    return row.load(out)
+
+
+@lowers(aten.gather)
+def _gather(row: Lowering, x: fx.Node, dim: int, index: fx.Node, _: bool) -> Value:
+    source, shape = row.read(x).view(), row.shape
+    if not shape or value(index).ndim != len(source.shape):
+        raise Unsupported("there is no native code for it on a single number")
+    strides = list(source.strides)
+    strides[dim] = 0
+    return _pick(row, View(source.buffer, source.offset, shape, tuple(strides)), [_step(row, source, dim, index)])
+
+
+@lowers(aten.index.Tensor)
+def _index(row: Lowering, x: fx.Node, indices: list[fx.Node | None]) -> Value:
+    used = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(value(index).dtype is torch.bool for index in used.values()):
+        raise Unsupported("the size of its result depends on a mask")
+    source, start = row.read(x).view(), indexed_position(indices)
+    strides = [stride for axis, stride in enumerate(source.strides) if axis not in used]
+    after = [1] * (len(strides) - start)
+    strides[start:start] = [0] * (len(row.shape) - len(strides))
+    steps = [_step(row, source, axis, index, wraps=True) for axis, index in used.items()]
+    base = View(source.buffer, source.offset, row.shape, tuple(strides))
+    return _pick(row, base, [step.reshape([*step.shape, *after]) for step in steps])
+
+
+def _step(row: Lowering, source: View, axis: int, index: fx.Node, *, wraps: bool = False) -> Value:
+    """How far `index` moves along an axis, in elements."""
+    position, extent = row.read(index, torch.int64), source.shape[axis]
+    if wraps:
+        position = (position + extent).where((position < 0).apply("bitwise_and", position > -extent - 1), position)
+    return replace(position, expr=Checked(position.expr, extent, row.label(index))) * source.strides[axis]
+
+
+def _pick(row: Lowering, base: View, steps: list[Value]) -> Value:
+    offset = reduce(Value.__add__, steps).expand(base.shape)
+    return Value(row, Pick(base, offset.expr), base.shape).stored()

@@ -1,0 +1,1 @@
+"""What a compiled model needs when it is called, saved or loaded, on any device."""

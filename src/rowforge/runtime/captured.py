@@ -1,0 +1,28 @@
+"""A model as graphs and weights: what capture produces, what a file holds, and what the compiler starts from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from rowforge.runtime.sizes import Sizes
+from rowforge.runtime.structure import Structure
+from rowforge.torch_compat import TreeSpec
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A model that branches on a size has a graph for each branch. Variants may share one."""
+
+    sizes: Sizes
+    graph: fx.Graph
+    returns: TreeSpec
+
+
+@dataclass(frozen=True)
+class Captured:
+    structure: Structure
+    variants: tuple[Variant, ...]
+    weights: dict[str, Any]
+    state: tuple[str, ...]  # The weights that a state_dict has.
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,136 @@
+"""The callable that `compile` and `load` return."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from rowforge.core import ops
+from rowforge.core.accuracy import Reference, Verdict
+from rowforge.core.errors import BadArgument, BadInput, CheckFailed
+from rowforge.core.graph import family, weights
+from rowforge.rewrites import simplify
+from rowforge.runtime import saved
+from rowforge.runtime.captured import Captured
+from rowforge.runtime.executable import Engine, Executable
+from rowforge.runtime.memory import snapshot
+from rowforge.runtime.plan import Plan
+from rowforge.runtime.sizes import complaint
+from rowforge.torch_compat import tree_unflatten
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class _State:
+    """All that depends on the weights. A call reads one reference to it, so it never sees a mix."""
+
+    weights: dict[str, Any]
+    constants: dict[Executable, tuple[Any, ...]]
+
+
+class CompiledModel:
+    def __init__(self, captured: Captured, engine: Engine, *, copy: str, features: Any = None) -> None:
+        """`copy` says which of the captured weights to take a snapshot of: "all", "all but tables" or "none"."""
+        self.features = features
+        self._engine = engine
+        self._captured = replace(captured, weights={})
+        self._flatten = captured.structure.flatten
+        graphs = {graph: simplify(graph) for graph in dict.fromkeys(variant.graph for variant in captured.variants)}
+        self._executables = {graph: Executable(simple, engine) for graph, simple in graphs.items()}
+        self._routes = [
+            (
+                variant.sizes.misfit,
+                self._executables[variant.graph],
+                None if variant.returns.is_leaf() else variant.returns,
+            )
+            for variant in captured.variants
+        ]
+        self._borrowed = _tables(graphs.values()) if copy == "all but tables" else set()
+        self._refreshing = threading.Lock()
+        self._state = self._bind(captured.weights if copy == "none" else self._snapshot(captured.weights))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = self._flatten(args, kwargs)
+        for misfit, executable, returns in self._routes:
+            if misfit(tensors) is None:
+                results = executable.run(self._state.constants[executable], *tensors)
+                return results[0] if returns is None else tree_unflatten(results, returns)
+        # The variant that got furthest is the one that the caller was aiming at.
+        misfits = [misfit(tensors) for misfit, _, _ in self._routes]
+        nearest = max(filter(None, misfits), key=lambda misfit: misfit[0][1] or (-1, -1))
+        raise BadArgument(complaint(nearest, self._captured.structure.labels, tensors))
+
+    def explain(self) -> Plan:
+        """How the model runs: print it. Its `fallback_ops` are what ATen still runs, each with the reason."""
+        return Plan.of(self._engine.name, list(self._executables.values()), self._captured.notes)
+
+    def check(self, model: Callable[..., Any], batches: Iterable[tuple[Any, ...]]) -> Verdict:
+        """Compares with eager PyTorch on `batches`, each a tuple of arguments, and raises CheckFailed unless it agrees.
+
+        The values of any keyword arguments come last in each tuple, in the example's order.
+        """
+        names = list(self._captured.structure.kwargs)
+        verdict = Reference(by_position(model, names), batches).judge(by_position(self, names))
+        if not verdict.passed:
+            raise CheckFailed(f"The check {'failed' if verdict.wrong else 'shows nothing'}: {verdict.reason}.")
+        return verdict
+
+    def refresh(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Swaps in new weights without compiling. A call in flight sees the old ones or the new, never a mix."""
+        with self._refreshing:
+            current = self._state.weights
+            for name in self._captured.state:
+                new, old = state_dict.get(name), current[name]
+                if not isinstance(new, Tensor):
+                    raise BadInput(f"The state_dict has no tensor {name}. The weights are as they were.")
+                if (new.shape, new.dtype) != (old.shape, old.dtype):
+                    raise BadInput(
+                        f"{name} is {new.dtype} {list(new.shape)} in the state_dict, but the model was compiled for "
+                        f"{old.dtype} {list(old.shape)}. The weights are as they were."
+                    )
+            fresh = {name: state_dict[name].to(current[name].device) for name in self._captured.state}
+            self._state = self._bind(current | self._snapshot(fresh))
+
+    def save(self, path: str | os.PathLike[str], features: Any = None) -> None:
+        """Writes a `.rowforge` file, whole or not at all. `features` is any JSON value, which `load` gives back."""
+        captured = replace(self._captured, weights=self._state.weights)
+        saved.write(Path(path), captured, self.features if features is None else features)
+
+    def note(self, text: str) -> None:
+        self._captured = replace(self._captured, notes=(*self._captured.notes, text))
+
+    def _snapshot(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        def keep(name: str, x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            return x.detach() if name in self._borrowed and x.is_contiguous() else snapshot(x)
+
+        return {name: keep(name, x) for name, x in tensors.items()}
+
+    def _bind(self, tensors: dict[str, Any]) -> _State:
+        memo: dict[Any, Any] = {}
+        return _State(
+            tensors, {executable: executable.fold(tensors, memo) for executable in self._executables.values()}
+        )
+
+
+def by_position(function: Callable[..., Any], keywords: list[str]) -> Callable[..., Any]:
+    def call(*values: Any) -> Any:
+        split = len(values) - len(keywords)
+        return function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
+
+    return call
+
+
+def _tables(graphs: Iterable[fx.Graph]) -> set[str]:
+    """The weights that are only ever looked up in."""
+    nodes = [node for graph in graphs for node in weights(graph)]
+    lookups = (ops.bag, aten.embedding)
+    other = [node for node in nodes if any(family(user) not in lookups for user in node.users)]
+    return {node.meta["weight"] for node in nodes} - {node.meta["weight"] for node in other}

@@ -1,0 +1,91 @@
+"""Operators and their arguments as JSON. Nothing that can be written here can run code when it is read."""
+
+import contextlib
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from rowforge.core.errors import Unsupported
+from rowforge.readers.operators import check
+from rowforge.runtime.structure import Packed, Slot
+from rowforge.torch_compat import OpOverload
+
+_ENUMS = (torch.dtype, torch.layout, torch.memory_format)
+_OPERATORS = "getitem add sub mul floordiv truediv mod neg eq ne lt le gt ge and_ or_"
+_ON_SIZES = {f"operator.{name}": getattr(operator, name) for name in _OPERATORS.split()}
+_ON_SIZES |= {
+    f"torch.{name}": getattr(torch, name) for name in ("sym_max", "sym_min", "sym_not", "sym_float", "sym_sum")
+}
+_ON_SIZES |= {f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc")}
+
+
+def encode_operator(target: Any) -> str:
+    if isinstance(target, OpOverload):
+        with contextlib.suppress(PermissionError):
+            check(target)
+            return str(target)
+    if names := [name for name, function in _ON_SIZES.items() if function is target]:
+        return names[0]
+    raise Unsupported(f"A model that calls {target} can't be saved: a file holds only PyTorch's own tensor operators.")
+
+
+def decode_operator(name: str) -> Any:
+    if name in _ON_SIZES:
+        return _ON_SIZES[name]
+    namespace, packet, overload = name.split(".")
+    target = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    if not isinstance(target, OpOverload):
+        raise ValueError(f"{name} is not a tensor operator.")
+    check(target)
+    return target
+
+
+def encode(term: Any, numbers: Mapping[fx.Node, int] | None = None) -> Any:
+    match term:
+        case float() if not math.isfinite(term):
+            return {"float": str(term)}
+        case None | bool() | int() | float() | str():
+            return term
+        case fx.Node() if numbers:
+            return {"node": numbers[term]}
+        case list():
+            return [encode(item, numbers) for item in term]
+        case tuple() if type(term) is tuple:
+            return {"tuple": encode(list(term), numbers)}
+        case dict() if type(term) is dict:
+            return {"dict": [encode(list(pair), numbers) for pair in term.items()]}
+        case torch.device():
+            return {"device": str(term)}
+        case torch.dtype() | torch.layout() | torch.memory_format():
+            return {"torch": str(term).removeprefix("torch.")}
+        case Slot():
+            return {"tensor": encode([term.dtype, term.device, term.rank])}
+    kind = term.spec.type if isinstance(term, Packed) else type(term)
+    raise Unsupported(f"A model that takes or returns a {kind.__name__} can't be saved. Use tuples, lists and dicts.")
+
+
+def decode(stored: Any, nodes: Sequence[fx.Node] = ()) -> Any:
+    match stored:
+        case None | bool() | int() | float() | str():
+            return stored
+        case list():
+            return [decode(item, nodes) for item in stored]
+        case {"float": text}:
+            return float(text)
+        case {"node": number}:
+            return nodes[number]
+        case {"tuple": items}:
+            return tuple(decode(items, nodes))
+        case {"dict": pairs}:
+            return dict(decode(pairs, nodes))
+        case {"device": name}:
+            return torch.device(name)
+        case {"torch": name} if isinstance(vars(torch).get(name), _ENUMS):
+            return getattr(torch, name)
+        case {"tensor": [dtype, device, int(rank)]}:
+            return Slot(decode(dtype), decode(device), rank)
+    raise ValueError(f"{stored!r:.80} is not a value of the format.")
