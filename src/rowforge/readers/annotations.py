@@ -53,15 +53,12 @@ ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Pow: power,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
-    **dict.fromkeys(("floor", "FloorToInt"), math.floor),
-    **dict.fromkeys(("ceiling", "CeilToInt"), math.ceil),
-    **dict.fromkeys(("PowByNatural", "FloatPow"), power),
-    **{"Max": max, "Min": min, "max": max, "min": min, "Abs": abs, "ToFloat": float, "TruncToInt": int},
-    "CeilDiv": lambda a, b: -(-a // b),
-}
+    "Mod": operator.mod, "PythonMod": operator.mod, "FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv,
+    "IntTrueDiv": operator.truediv, "FloatTrueDiv": operator.truediv, "CeilDiv": lambda a, b: -(-a // b),
+    "floor": math.floor, "FloorToInt": math.floor, "ceiling": math.ceil, "CeilToInt": math.ceil,
+    "PowByNatural": power, "FloatPow": power, "ToFloat": float, "TruncToInt": int,
+    "Max": max, "Min": min, "max": max, "min": min, "Abs": abs,
+}  # fmt: skip
 
 
 def parse(line: Line) -> Annotation:

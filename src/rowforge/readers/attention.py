@@ -100,7 +100,7 @@ def cudnn_backward(
     return _gradients(grad, q, k, v, bias, dropout_p, is_causal, scale)
 
 
-KERNELS = {
+KERNELS: dict[str, Any] = {
     "aten._scaled_dot_product_flash_attention": flash,
     "aten._scaled_dot_product_flash_attention_for_cpu": flash,
     "aten._scaled_dot_product_efficient_attention": efficient,

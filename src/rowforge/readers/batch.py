@@ -16,7 +16,7 @@ class NoBatchAxis(Exception):
     """The batch axis is ambiguous or can't change. That is an error only if a new batch size is asked for."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Course:
     """Everywhere that one axis of one argument goes."""
 
@@ -64,6 +64,8 @@ class Follower:
                     if (given[part], 0) not in reached:
                         courses.append(self._from_argument((given[part], 0)))
                         reached.update(courses[-1].axes)
+        if not fences and not all(course.arguments for course in rows):
+            raise NoBatchAxis("the number of bags doesn't come from any input.")
         return Batch(rows[0].size, rows, ids, fences)
 
     def _named(self, chosen: Mapping[fx.Node, int]) -> list[Course]:
@@ -108,9 +110,8 @@ class Follower:
     def _from_argument(self, axis: Axis) -> Course:
         course = self._follow(axis, {})
         if course.obstacle or not course.arguments:
-            raise NoBatchAxis(
-                f"the ids or offsets in `{axis[0].name}` can't grow with the batch: {course.obstacle or 'they are constant'}."
-            )
+            reason = course.obstacle or "they are constant"
+            raise NoBatchAxis(f"the ids or offsets in `{axis[0].name}` can't grow with the batch: {reason}.")
         return course
 
     def _follow(self, start: Axis, seen: Mapping[Axis, Course]) -> Course:
@@ -143,7 +144,8 @@ class Follower:
             for here, there in (runs, runs[::-1]):
                 if axis in here:
                     return _place(inner * extent(here[here.index(axis) + 1 :]), rows, there)
-        tied = [(other, inner) for tie in ties.equal if axis in tie for other in tie]
+        others = [other for tie in ties.equal if axis in tie for other in tie]
+        tied = [(x, max(inner * extent([x]) // extent([axis]), 1) if ties.stretches else inner) for x in others]
         return tied if tied and all(extent([other]) % rows == 0 for other, _ in tied) else None
 
 

@@ -11,15 +11,18 @@ from rowforge.readers import annotations
 from rowforge.readers.listing import Attribute, BadLine, Ref, Step
 from rowforge.readers.text import MAX_NESTING
 
-OPERATORS = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
-    **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift"},
-    **{ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"},
-    **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Not: "not"},
-    **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
-}
+OPERATORS: dict[type, str] = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",
+    ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift",
+    ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor",
+    ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Not: "not",
+    ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
+}  # fmt: skip
 NAMED_VALUES: dict[str, Any] = {
-    **{"inf": math.inf, "nan": math.nan, "Ellipsis": ..., "NoneType": None},
+    "inf": math.inf,
+    "nan": math.nan,
+    "Ellipsis": ...,
+    "NoneType": None,
     **{f"{home}.{name}": getattr(math, name) for home in ("math", "torch") for name in ("inf", "nan", "pi", "e")},
     **{
         f"torch.{name}": value

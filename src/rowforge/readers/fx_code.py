@@ -13,7 +13,8 @@ from rowforge.readers.text import MAX_NESTING, Line, punctuation, split_commas, 
 _FORWARD = re.compile(r"def forward ?\(")
 _CLASS = re.compile(r"\bclass ([\w<>.]{1,200})\(torch\.nn\.Module\):")
 _BODY = re.compile(r"^(?:\w+(?:: [^=]*)? = .*[^,]$|return\b|def |class )")
-_PARAMETER = re.compile(r"\*{0,2}([A-Za-z_]\w*) ?(?:: ?([^=]*))?(?:=.*)?")
+_UNQUOTED_SCALAR = re.compile(r": (\w+\[\])(?= =|;|$)")  # Older releases print `f32[]`, which isn't Python.
+_PARAMETER = re.compile(r"\*{0,2}([^\W\d]\w*) ?(?:: ?([^=]*))?(?:=.*)?")
 _SIGNATURE_ENTRY = re.compile(r"(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR|USER_INPUT)(?: target='([^']*)')?")
 _OLD_SIGNATURE_ENTRY = re.compile(
     r"InputKind\.(\w+): \d+>, arg=TensorArgument\(name='(\w+)'\), target=(?:'([^']*)'|None)"
@@ -56,7 +57,7 @@ def _is_source_code(before: list[Line], body: list[Line]) -> bool:
     if any(re.search(r"class (Repro|GraphModule|<lambda>)\(", line.text) for line in before[-1:]):
         return False
     for line in body:
-        if re.search(r"= None$|torch\.ops\.|: ?[\"']?[a-z]{1,2}\d{1,3}\[", line.text):
+        if re.search(r"; \w[\w =]* = None$|torch\.ops\.\w+\.\w+\.\w+\(|: ?[\"']?[a-z]{1,2}\d{1,3}\[", line.text):
             return False
         if line.text.startswith("return"):
             break
@@ -70,6 +71,7 @@ def _function(lines: list[Line]) -> tuple[Listing, int]:
     declared: dict[str, Annotation] = {}
     while at < len(lines):
         line, at = statement(lines, at)
+        line = Line(line.number, _UNQUOTED_SCALAR.sub(r': "\1"', line.text))
         for node in annotations.syntax_tree(line):
             expressions = Expressions(line.number, listing.steps, defined)
             if isinstance(node, ast.Return):

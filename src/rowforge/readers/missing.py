@@ -52,14 +52,10 @@ def propose(op: str, result: Tensor | None, args: Any, kwargs: Any) -> list[Prop
 
 
 def _elementwise(name: str, result: Any, args: Any) -> Proposals:
-    tags = [
-        getattr(packet, overload).tags
-        for packet in [getattr(torch.ops.aten, name.replace("truediv", "div"))]
-        for overload in packet.overloads()
-    ]
-    if not any(torch.Tag.pointwise in overload for overload in tags):
+    packet = getattr(torch.ops.aten, name.replace("truediv", "div"))
+    if not any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads()):
         return
-    operands = [arg for arg in args if isinstance(arg, Tensor | Slot)]
+    operands: list[Any] = [arg for arg in args if isinstance(arg, Tensor | Slot)]
     if len(operands) == 1:
         yield Proposal(operands[0], result.shape)
     else:

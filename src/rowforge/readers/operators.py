@@ -97,18 +97,27 @@ _NUMERIC: dict[str, Function] = {
     **dict.fromkeys(("max", "torch.sym_max"), max),
     **dict.fromkeys(("min", "torch.sym_min"), min),
     **dict.fromkeys(("int", "torch.sym_int"), int),
-    **{"torch.sym_float": float, "torch._sym_sqrt": math.sqrt, "abs": abs, "round": round},
+    "torch.sym_float": float,
+    "torch._sym_sqrt": math.sqrt,
+    "abs": abs,
+    "round": round,
 }
 _FUNCTIONS: dict[str, Function] = {
     **{name: partial(_arithmetic, function) for name, function in _NUMERIC.items()},
-    **{"alias": lambda value: value, "getattr": _property, "float": float, "len": len, "torch.sym_sum": sum},
-    **{"operator.getitem": operator.getitem, "operator.setitem": _setitem},
+    "alias": lambda value: value,
+    "getattr": _property,
+    "float": float,
+    "len": len,
+    "torch.sym_sum": sum,
+    "operator.getitem": operator.getitem,
+    "operator.setitem": _setitem,
     **dict.fromkeys(("torch._check", "torch._assert", "aten._assert_scalar"), _require),
     **dict.fromkeys(("Tensor.cpu", "Tensor.cuda", "Tensor.requires_grad_"), lambda x, *_, **__: x),
     **dict.fromkeys(("aten.sym_size", "aten.size"), Tensor.size),
     **dict.fromkeys(("aten.sym_stride", "aten.stride"), Tensor.stride),
     **dict.fromkeys(("aten.sym_numel", "aten.numel"), Tensor.numel),
-    **{"aten.sym_storage_offset": Tensor.storage_offset, "aten.dim": Tensor.dim},
+    "aten.sym_storage_offset": Tensor.storage_offset,
+    "aten.dim": Tensor.dim,
     "Tensor.type": lambda x, dtype: x.to(dtype),
     # Hints to autograd, the profiler or the compiler, which change no value.
     **dict.fromkeys(
@@ -174,7 +183,7 @@ def _overloads(packet: OpOverloadPacket | None) -> list[OpOverload]:
 
 def _operator(path: str) -> Function | None:
     namespace, _, name = family(path).partition(".")
-    if namespace not in ("aten", "prims", "prim"):
+    if name and namespace not in ("aten", "prims", "prim"):
         raise Foreign
     packet = _packet(namespace, name)
     overloads = _overloads(packet)
@@ -193,7 +202,7 @@ def _call_in_order(name: str, overloads: list[OpOverload], *args: Any) -> Any:
     """TorchScript passes every argument by position, and names no overload."""
     if name in _ON_NUMBERS and not any(isinstance(arg, Tensor) for arg in args):
         return _FUNCTIONS[f"operator.{_ON_NUMBERS[name]}"](*args[:2])
-    calls = []
+    calls: list[Function] = []
     for op in sorted(overloads, key=lambda op: len(schema(op).arguments)):
         parameters = schema(op).arguments
         if len(parameters) >= len(args) and not any(parameter.is_out for parameter in parameters):

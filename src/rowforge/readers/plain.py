@@ -38,9 +38,16 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "none": lambda x: x,
     "swish": functional.silu,
     **{name: getattr(functional, name) for name in ("relu", "leaky_relu", "hardtanh", "hardswish", "hardsigmoid")},
-    **{"tanh": torch.tanh, "sigmoid": torch.sigmoid},
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
 }
-_COMBINATIONS = {"add": torch.add, "sum": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div}
+_COMBINATIONS: dict[str, Any] = {
+    "add": torch.add,
+    "sum": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "div": torch.div,
+}
 
 
 def plain(*names: str) -> Callable[[Any], Any]:
@@ -58,7 +65,7 @@ def iota(length: int, *, start: int, step: int, dtype: torch.dtype, **_: Any) ->
 
 @plain("prims.inductor_random")
 def random(size: list[int], _seed: Any, mode: str, **_: Any) -> Tensor:
-    return {"rand": torch.rand, "randn": torch.randn}[mode](size, device=META)
+    return torch.rand(size, device=META) if mode == "rand" else torch.randn(size, device=META)
 
 
 @plain("prims.prepare_softmax_online")
@@ -144,8 +151,9 @@ def quantized_linear(
 
 @plain("ipex.merged_bags")
 def merged_bags(
-    tables: list[Tensor], scales: list[Tensor], ids: list[Tensor], offsets: list[Tensor], dense: Tensor, scale: float, zero: int
-) -> Tensor:  # fmt: skip
+    tables: list[Tensor], scales: list[Tensor], ids: list[Tensor], offsets: list[Tensor], dense: Tensor, *output: Any
+) -> Tensor:
+    scale, zero = output
     # Sums of int8 are exact in float32, so each table's scale applies after pooling.
     pooled = [
         functional.embedding_bag(table_ids, table.float(), starts, mode="sum") * table_scale

@@ -114,9 +114,9 @@ class Recorder(TorchDispatchMode):
             kwargs = {**kwargs, "device": META}
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
-        operands = map_leaves(self.node, (tuple(args), kwargs))
+        operands, keywords = map_leaves(self.node, (tuple(args), kwargs))
         result = self._run(op, args, kwargs)
-        node = self.graph.create_node("call_function", op, *operands, name=identifier(self.name))
+        node = self.graph.create_node("call_function", op, operands, keywords, name=identifier(self.name))
         self._bind(result, node)
         if isinstance(result, list | tuple):
             for index, item in enumerate(result):

@@ -37,7 +37,7 @@ class Need:
 
     def want(self, spread: float | None) -> None:
         if spread is not None and 1e-30 < spread < 1e30:
-            self.spread = self.spread or spread
+            self.spread = min(self.spread or spread, spread)  # Too small is coarse, but too large saturates.
 
     def add(self, other: "Need", moved: bool) -> None:
         if other.limit is not None:
@@ -81,6 +81,7 @@ class Needs:
     def __init__(self, graph: fx.Graph) -> None:
         self.of: dict[Any, Need] = defaultdict(Need)
         self.known: dict[Any, float] = {}  # The spread of what was dequantized, which its scale gives away.
+        self.computed: set[fx.Node] = set()  # What has been through a product or a lookup, so is no weight.
         calls = [node for node in graph.nodes if node.op == "call_function"]
         for node in graph.nodes:
             self._know(node)
@@ -92,9 +93,11 @@ class Needs:
 
     def _know(self, node: fx.Node) -> None:
         source = node.all_input_nodes[0] if node.all_input_nodes else None
+        looks_up = nodes.name(node) in ("embedding", *nodes.BAGS)
+        if looks_up or nodes.weight_operand(node) or not self.computed.isdisjoint(node.all_input_nodes):
+            self.computed.add(node)
         if nodes.is_tensor(node) and node.meta["val"].dtype in _BYTES:
             self.known[node] = BYTE_SPREAD
-            self.of[node].want(BYTE_SPREAD)
         elif source in self.known and (nodes.rearranges(node) or nodes.name(node) == "sub"):
             self.known[node] = self.known[source]
         elif source in self.known and nodes.name(node) == "mul" and isinstance(node.args[1], int | float):
@@ -107,6 +110,8 @@ class Needs:
         operands = [x for x in node.all_input_nodes if nodes.name(x) != "sym_size"]
         if not operands or "val" not in node.meta or name == "sym_size":
             return
+        if nodes.is_tensor(node) and node.meta["val"].dtype in _BYTES:
+            need.spread = BYTE_SPREAD
         self._index_uses(node, name, given)
         for role in _PARAMETERS:
             if isinstance(given.get(role), fx.Node):
@@ -145,8 +150,8 @@ class Needs:
         if name == "embedding" or name in nodes.BAGS:
             index(given["indices"], given["weight"], 0)
         if name in nodes.BAGS:
-            ids = nodes.shape(given["indices"])[0]
-            self.of[given["offsets"]].add(Need(offsets=(ids, given["include_last_offset"])), moved=False)
+            count = nodes.shape(given["indices"])[0]
+            self.of[given["offsets"]].add(Need(offsets=(count, given["include_last_offset"])), moved=False)
         elif name.startswith("embedding") and "num_weights" in given:
             self.of[given["indices"]].below(given["num_weights"])
         elif isinstance(given.get("indices"), list | tuple) and "self" in given:
@@ -165,13 +170,14 @@ class Needs:
             self.of[given["self"]].below(given["num_classes"])
 
     def _product(self, node: fx.Node, need: Need, weight: fx.Node, other: fx.Node, fan_in: int) -> None:
-        self.of[weight].weight |= (
-            nodes.name(node) not in ("bmm", "baddbmm") and len(nodes.shape(weight)) != 3 or "conv" in nodes.name(node)
-        )
+        if weight in self.computed:
+            return
+        self.of[weight].weight |= len(nodes.shape(weight)) < 3 or "conv" in nodes.name(node)
         if not (need.spread or self.last):
             return
         spread, fan_in = need.spread or 1.0, max(fan_in, 1)
-        self.of[weight].want(spread / self.known.get(other, 1.0) / math.sqrt(fan_in))
+        incoming = self.known.get(other, math.sqrt(0.5) if nodes.name(other) == "relu" else 1.0)
+        self.of[weight].want(spread / incoming / math.sqrt(fan_in))
         # Inputs that come from a ReLU are positive, so weights that lean that way keep a last ReLU mostly open.
         self.of[weight].lean = need.lean * 3 / math.sqrt(fan_in)
         for bias in set(node.all_input_nodes) - {weight, other}:

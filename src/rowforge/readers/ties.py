@@ -41,6 +41,7 @@ class Ties:
 
     equal: list[list[Axis]] = field(default_factory=list)
     regrouped: list[tuple[list[Axis], list[Axis]]] = field(default_factory=list)  # Runs of axes with equal products.
+    stretches: bool = False  # Where tied axes differ in size, the longer has longer rows, not more of them.
 
 
 def size_argument(node: fx.Node) -> str | None:
@@ -86,6 +87,8 @@ class TieFinder:
             pooled = [(result, 0) for index, result in nodes.results(node).items() if index == 0]
             ids = [(given[part], 0) for part in ("indices", "per_sample_weights") if given[part] is not None]
             bags = [(given["offsets"], 0)]
+            if nodes.name(given["offsets"]) == "arange":  # Bags of one size, from a matrix of ids.
+                return Ties([ids + bags + pooled], stretches=True)
             return Ties([ids, bags, pooled] if given["include_last_offset"] else [ids, bags + pooled])
         if name == "cat":
             return Ties(
@@ -103,7 +106,7 @@ class TieFinder:
             return Ties([[(x, axis)] for x in (node, *operands) for axis in range(len(nodes.shape(x)))])
         equal = self._probe(node, operands)
         if name in _CUTS and not covers_axis(node):
-            cut = operands[0], given.get("dim", given.get("dimension")) % len(nodes.shape(operands[0]))
+            cut = operands[0], given["dim" if "dim" in given else "dimension"] % len(nodes.shape(operands[0]))
             equal = [tie for tie in equal if cut not in tie]
         elif covers_axis(node):
             whole = [(x, given["dim"] % len(shape)) for x in (node, *operands)]

@@ -12,10 +12,10 @@ from rowforge.readers.text import Line, punctuation, split_commas, statement
 
 NOT_PRINTED = "<not printed>"
 _DTYPES = {
-    **{"Double": torch.float64, "Float": torch.float32, "Half": torch.float16, "BFloat16": torch.bfloat16},
-    **{"Long": torch.int64, "Int": torch.int32, "Short": torch.int16, "Char": torch.int8, "Byte": torch.uint8},
-    **{"Bool": torch.bool, "QInt8": torch.int8, "QUInt8": torch.uint8, "QInt32": torch.int32},
-}
+    "Double": torch.float64, "Float": torch.float32, "Half": torch.float16, "BFloat16": torch.bfloat16,
+    "Long": torch.int64, "Int": torch.int32, "Short": torch.int16, "Char": torch.int8, "Byte": torch.uint8,
+    "Bool": torch.bool, "QInt8": torch.int8, "QUInt8": torch.uint8, "QInt32": torch.int32,
+}  # fmt: skip
 _HEADER = re.compile(r"(?:^with (\S+) = |^|\s)graph\((?=%)")
 _NODE = re.compile(r"(?:(%.*?) )?= (\w+::\w+)")
 _STARTS_NODE = re.compile(r" = \w+::|^return")

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -52,6 +53,11 @@ class Traced:
 class Scope:
     listing: Listing
     values: dict[str, Any]
+
+    @cached_property
+    def used(self) -> set[str]:
+        operands = [self.listing.result, *((step.args, step.kwargs) for step in self.listing.steps)]
+        return {leaf.name for leaf in leaves(operands) if isinstance(leaf, Ref)}
 
 
 def trace(listing: Listing, given: Given, sizes: dict[str, Any]) -> Traced:
@@ -179,7 +185,9 @@ class _Tracer:
         try:
             function = self.special.get(op) or operators.find(step.op)
         except operators.Foreign:
-            return self._lose(op, args, kwargs, Lost(f"{op} (line {step.line}), which has no plain equivalent"))
+            lost = Lost(f"{op} (line {step.line}), which has no plain equivalent")
+            # With no use for its result, it was called for what it writes.
+            return self._lose(lost, _written(op, args, kwargs) if step.name in scope.used else (args, kwargs))
         if function is None:
             raise BadLine(
                 step.line,
@@ -194,7 +202,7 @@ class _Tracer:
         # Only the result that is asked for matters when a tuple is taken apart.
         taken_apart = op == "operator.getitem" and isinstance(args[0], list | tuple)
         if not taken_apart and (lost := next((x for x in operands if isinstance(x, Lost)), None)):
-            return self._lose(op, args, kwargs, lost)
+            return self._lose(lost, _written(op, args, kwargs))
         if not taken_apart and op not in self.special and any(map(is_unknown, operands)):
             self.slots.infer(step, op, printed, args, kwargs)
             args, kwargs = map_leaves(self._current, (args, kwargs))
@@ -231,9 +239,7 @@ class _Tracer:
             return annotations.evaluate(step.annotation.value, self.sizes, step.line)
         return Lost(f"the number that line {step.line} takes from the data")
 
-    def _lose(self, op: str, args: Any, kwargs: Any, lost: Lost) -> Lost:
-        in_place = op.endswith("_") or re.match(r"operator\.(setitem|i(?!nvert))", op)
-        written = kwargs if "mutation" in op else args[:1] if in_place else kwargs.get("out")
+    def _lose(self, lost: Lost, written: Any) -> Lost:
         self.spoiled.update({storage_id(x): lost for x in leaves(written) if isinstance(x, Tensor)})
         return lost
 
@@ -324,6 +330,11 @@ class _Tracer:
         }
         self.notes["The repro's layers run in eval mode."] = None
         return torch.func.functional_call(layer, state, args)
+
+
+def _written(op: str, args: Any, kwargs: Any) -> Any:
+    in_place = op.endswith("_") or re.match(r"operator\.(setitem|i(?!nvert))", op)
+    return args[:1] if in_place else kwargs.get("out")
 
 
 def _without_unused(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,0 +1,36 @@
+import subprocess
+import sys
+
+import torch
+from printing import written
+
+import rowforge
+from rowforge.tools.script import script
+
+PASTED = written(
+    'ids: "i64[4]", table: "f32[9, 3]", w: "f32[3, 3]"',
+    "rows = torch.nn.functional.embedding(ids, table) @ w * torch.tensor([1.0, -inf, 3.0]).exp()",
+    'shift = getattr(self, \'a\\nraise SystemExit(7)\\n"""\')',
+    'shifted: "f32[4, 3]" = rows + shift',
+    "return (shifted.view(4, 3, 1).expand(4, 3, 2).reshape(8, 3) + torch.ones(8, 3),)",
+)
+
+
+def written_out(tmp_path):
+    (tmp_path / "pasted.txt").write_text(PASTED)
+    (graph,) = rowforge.read(tmp_path / "pasted.txt", batch=5)
+    return graph, script(graph)
+
+
+def test_a_script_computes_what_the_graph_does(tmp_path):
+    graph, text = written_out(tmp_path)
+    names = {"__name__": "script"}
+    exec(text, names)
+    assert torch.equal(names["Model"]()(*names["arguments"](2))[0], graph.module(*graph.arguments(2))[0])
+
+
+def test_a_script_needs_pytorch_alone(tmp_path):
+    _, text = written_out(tmp_path)
+    blocked = "import sys; sys.modules['rowforge'] = None\n"
+    run = subprocess.run([sys.executable, "-c", blocked + text], capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (0, "torch.float32 [10, 3]\n"), run.stderr
