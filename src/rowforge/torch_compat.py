@@ -71,10 +71,25 @@ def native_library() -> str:
 
 
 def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
-    """Records the ATen operators that `function` reaches, below autocast and composite operators."""
+    """Records the ATen operators that `function` reaches, below autocast and composite operators.
+
+    None of them writes in place, except that a `copy_` at the end stands for all writes to an argument.
+    """
+    from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    return make_fx(function, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
+    def functional(*args: Any) -> Any:
+        in_cpp = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
+        with torch._C._ExcludeDispatchKeyGuard(in_cpp), FunctionalTensorMode():
+            wrapped = tree_map_only(torch.Tensor, FunctionalTensor.to_functional, args)
+            results = function(*wrapped)
+            results, after = tree_map_only(FunctionalTensor, FunctionalTensor.from_functional, (results, wrapped))
+        for before, now in zip(args, after, strict=True):
+            if now is not before:
+                before.copy_(now)
+        return results
+
+    return make_fx(functional, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
 
 
 def interpreter(module: fx.GraphModule) -> fx.Interpreter:

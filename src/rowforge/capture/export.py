@@ -1,9 +1,11 @@
 """One run of torch.export: the graph, its weights, and the sizes for which it holds."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ShapesCollection
@@ -94,17 +96,25 @@ class Exported:
         return self.program.state_dict[name] if name in self.program.state_dict else self.program.constants[name]
 
     def _outline(self, values: Mapping[Any, int]) -> list[str]:
+        """The graph as text in which nodes and symbols are numbered in order."""
+        symbols = dict(values)
+
         def concrete(extent: Any) -> str:
-            expression = size(extent) if isinstance(extent, torch.SymInt) else extent
-            return str(expression.subs(values) if hasattr(expression, "subs") else expression)
+            expression = sympy.sympify(size(extent) if isinstance(extent, torch.SymInt) else extent)
+            for symbol in sorted(expression.free_symbols - symbols.keys(), key=str):
+                symbols[symbol] = sympy.Symbol(f"n{len(symbols) - len(values)}")
+            return str(expression.xreplace(symbols))
 
         numbers: dict[fx.Node, str] = {}
         lines = []
         for node in self.program.graph.nodes:
             if isinstance(value(node), torch.SymInt):
                 continue
-            numbers[node] = f"%{len(numbers)}"
-            args = fx.map_arg((node.args, node.kwargs), lambda x: numbers.get(x) or concrete(value(x)))
+            if node.target is torch.ops.aten.slice.Tensor and node.args[2:] in ((), (0, sys.maxsize)):
+                numbers[node] = numbers[node.all_input_nodes[0]]  # `x[:]` is recorded only for a size that varies.
+                continue
+            numbers[node] = f"%{len(lines)}"
+            args = fx.map_arg((node.args, node.kwargs), lambda x: numbers[x] if x in numbers else concrete(value(x)))
             target = self.specs[node].target if node in self.specs else node.target
             shape = list(map(concrete, sizes(node))) if is_tensor(node) else None
             lines.append(f"{target} {args} {shape}".replace("'", ""))

@@ -33,7 +33,7 @@ def normalize(module: fx.GraphModule, parameters: Sequence[Parameter], prefix: s
 
     with torch.no_grad():
         fakes = [p.fake.detach() if isinstance(p.fake, Tensor) else p.fake for p in passed]
-        traced = trace(torch.func.functionalize(forward), fakes)
+        traced = trace(forward, fakes)
     for node in traced.graph.nodes:
         node.target = aten.view.default if node.target is aten._unsafe_view.default else node.target
     graph = copy(traced.graph)
