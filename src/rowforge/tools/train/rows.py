@@ -1,0 +1,105 @@
+"""The values of a batch of rows. A value reads the same whether it came as text or typed, from CSV or Parquet."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rowforge.core.errors import BadInput
+
+NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
+TRUE, FALSE = pa.array(["true", "yes"]), pa.array(["false", "no"])
+BOOLEANS = pa.array(["true", "false"])  # Every program has its own case for these.
+NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+@dataclass(frozen=True)
+class Rows:
+    batch: pa.RecordBatch
+    source: str = "table"
+    first: int = 1  # The number of the first row, for messages.
+    decimal: str = "."
+
+    def __len__(self) -> int:
+        return self.batch.num_rows
+
+    def refuse(self, column: str, bad: np.ndarray, problem: str) -> None:
+        """Raises at the first bad row, if there is one."""
+        if bad.any():
+            row = int(bad.argmax())
+            value = self.batch[column][row].as_py()
+            shown = "a missing value" if value in (None, "") else f"{value!r:.80}"
+            raise BadInput(f"{self.source}: row {self.first + row}, column `{column}`: {shown} {problem}")
+
+    def numbers(self, column: str) -> np.ndarray:
+        """As float64, with NaN where a value is missing."""
+        values = self.batch[column]
+        if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
+            return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        distinct = self._as_text(values, column).dictionary_encode()
+        text = pc.ascii_lower(pc.utf8_trim_whitespace(distinct.dictionary))
+        if self.decimal == "," and not pa.types.is_decimal(values.type):
+            # A point may then group thousands, so it must not pass for a decimal mark.
+            text = pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
+        for spellings, meaning in ((NO_NUMBER, None), (TRUE, "1"), (FALSE, "0")):
+            text = pc.if_else(pc.is_in(text, spellings), pa.scalar(meaning, pa.string()), text)
+        valid = pc.match_substring_regex(text, NUMBER).take(distinct.indices).fill_null(True)
+        self.refuse(
+            column,
+            ~valid.to_numpy(zero_copy_only=False),
+            f"is not a number. Numbers have `{self.decimal}` as their decimal mark (see --decimal), and no units "
+            "or thousands separators. Text belongs in a --sparse column.",
+        )
+        return text.cast(pa.float64()).take(distinct.indices).to_numpy(zero_copy_only=False)
+
+    def labels(self, column: str, threshold: float | None) -> np.ndarray:
+        values = self.numbers(column)
+        self.refuse(column, np.isnan(values), "is no label. Remove the rows that have none.")
+        if threshold is not None:
+            return values >= threshold
+        self.refuse(
+            column, (values != 0) & (values != 1), "is not 0 or 1. Pass --threshold T to count T and above as positive."
+        )
+        return values == 1
+
+    def holds_bags(self, column: str, separator: str) -> bool:
+        values = self.batch[column]
+        if isinstance(values.type, LISTS):
+            return True
+        return pc.match_substring(self._as_text(values, column), separator).true_count > 0
+
+    def categories(self, column: str, separator: str | None = None) -> tuple[pa.DictionaryArray, np.ndarray]:
+        """The column's values as text, and the row of each.
+
+        Without a separator a row has one value, which is "" if missing. With one it has any number, and none is "".
+        """
+        values, rows = self.batch[column], np.arange(len(self))
+        if separator is not None:
+            if not isinstance(values.type, LISTS):
+                values = pc.split_pattern(self._as_text(values, column), separator)
+            rows = np.repeat(rows, pc.list_value_length(values).fill_null(0).to_numpy())
+            values = values.flatten()
+        distinct = self._as_text(values, column).fill_null("").dictionary_encode()
+        # pandas saves the id 31 as 31.0 once its column has a gap.
+        text = pc.replace_substring_regex(pc.utf8_trim_whitespace(distinct.dictionary), r"^(-?\d+)\.0+$", r"\1")
+        lower = pc.ascii_lower(text)
+        text = pc.if_else(pc.is_in(lower, BOOLEANS), lower, text)
+        indices = distinct.indices
+        if separator is not None:
+            present = pc.not_equal(text, "").take(indices).to_numpy(zero_copy_only=False)
+            indices, rows = indices.filter(present), rows[present]
+        return pa.DictionaryArray.from_arrays(indices, text), rows
+
+    def _as_text(self, values: pa.Array, column: str) -> pa.StringArray:
+        try:
+            if pa.types.is_floating(values.type):
+                # Through integers where it can, or the id 12345678901 would read 1.2345678901e+10.
+                values = pc.if_else(pc.is_nan(values), pa.scalar(None, values.type), values)
+                whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**63))
+                integers = pc.if_else(whole, values, pa.scalar(0, values.type)).cast(pa.int64(), safe=False)
+                return pc.if_else(whole, integers.cast(pa.string()), values.cast(pa.string()))
+            return values.cast(pa.string())
+        except pa.ArrowException as error:
+            raise BadInput(f"{self.source}: column `{column}`, of type {values.type}, can't be used: {error}") from None

@@ -1,0 +1,70 @@
+"""`rowforge train`, from the table to the saved file."""
+
+import math
+from dataclasses import dataclass
+
+from rich.progress import Progress
+
+import rowforge
+from rowforge.core.errors import BadInput
+from rowforge.models.stand_ins import seeded
+from rowforge.models.tabular import RANKERS, Field, Ranker, example_inputs
+from rowforge.tools.train.checkpoint import Checkpoint
+from rowforge.tools.train.dataset import Dataset, prepare
+from rowforge.tools.train.encoding import Dense, Sparse
+from rowforge.tools.train.fit import Trainer
+from rowforge.tools.train.metrics import evaluate
+from rowforge.tools.train.options import Job
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    out: str
+    auc: float  # These two are the saved model's, on the test rows.
+    log_loss: float
+    rows: dict[str, int]
+    epochs: int
+    best_epoch: int
+    resumed: bool
+    notes: list[str]
+
+
+def field_of(feature: Dense | Sparse) -> Field:
+    if isinstance(feature, Dense):
+        return Field("dense", len(feature.numbers), feature.shared)
+    return Field("id" if feature.separator is None else "bag", feature.table_rows, feature.shared)
+
+
+def untrained(job: Job, data: Dataset) -> Ranker:
+    odds = data.training.positives / (data.training.rows - data.training.positives)
+    with seeded(job.recipe.seed):
+        model = RANKERS[job.model]([field_of(feature) for feature in data.encoding.inputs], job.recipe.width)
+    model.start_at(math.log(odds))
+    return model
+
+
+def train(job: Job, progress: Progress | None = None) -> Report:
+    progress = progress or Progress(disable=True)
+    if job.model not in RANKERS:
+        raise BadInput(f"`{job.model}` can't be trained on a table. Choose from {', '.join(RANKERS)}.")
+    checkpoint = Checkpoint(job)
+    state = None if job.restart else checkpoint.read()
+    resumed = state is not None
+    with prepare(job, progress) as data:
+        trainer = Trainer(untrained(job, data), data, job.recipe)
+        if state:
+            trainer.resume(*state)
+            progress.console.print(f"Resuming from {checkpoint.path}, after {trainer.at.steps:,} steps.")
+        del state
+        model, at = trainer.fit(checkpoint, progress), trainer.at
+        del trainer  # Frees a copy of the tables, before compiling makes one.
+        progress.add_task("Compiling", total=None)
+        # Not real rows: if their bags happened to be empty, the file would hold a model for empty bags alone.
+        fast = rowforge.compile(model, example_inputs(model.fields))
+        metrics = evaluate(fast, data.test.batches())
+        rows = {"training": data.training.rows, "validation": data.validation.rows, "test": data.test.rows}
+        notes = list(data.notes())
+        fast.save(job.out, features=data.encoding.to_json())
+    checkpoint.discard()
+    return Report(job.model, str(job.out), metrics.auc, metrics.log_loss, rows, at.epoch, at.best_epoch, resumed, notes)
