@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from rowforge.capture.variants import capture
 from rowforge.core.accuracy import Reference
 from rowforge.core.errors import BadInput, CheckFailed, Unsupported
-from rowforge.cpu.kernel import Cpu
-from rowforge.cpu.target import runnable
+from rowforge.devices import Compiler
 from rowforge.runtime import saved
 from rowforge.runtime.model import CompiledModel, by_position
 
@@ -43,12 +42,10 @@ def compile(
     if not isinstance(example_inputs, tuple):
         hint = "(x,)" if isinstance(example_inputs, Tensor | dict) else "(dense, ids)"
         raise BadInput(f"example_inputs has to be a tuple of the model's arguments, such as {hint}.")
-    if precision != "exact":
-        raise Unsupported(f'There is no precision {precision!r}. Only "exact" is available.')
-    engine, kwargs = cpu(threads), dict(example_kwargs or {})
+    compiler, kwargs = Compiler(precision, threads), dict(example_kwargs or {})
     reference = Reference(by_position(model, list(kwargs)), [(*example_inputs, *kwargs.values())])
     captured = capture(model, example_inputs, kwargs, reference.eager[0], dynamic_shapes)
-    fast = CompiledModel(captured, engine, copy="all" if copy_tables else "all but tables")
+    fast = CompiledModel(captured, compiler.stage, copy="all" if copy_tables else "all but tables")
     if strict and (fallbacks := fast.explain().fallback_ops):
         reasons = "\n".join(f"  {fallback.op} ({fallback.node}): {fallback.reason}" for fallback in fallbacks)
         raise Unsupported(f"strict=True, but ATen would run these operators:\n{reasons}")
@@ -62,10 +59,4 @@ def compile(
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> CompiledModel:
     """Opens a file that `save` wrote, and compiles it for this machine. No code from the file is run."""
     captured, features = saved.read(Path(path))
-    return CompiledModel(captured, cpu(threads), copy="none", features=features)
-
-
-def cpu(threads: int | None) -> Cpu:
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise BadInput(f"threads has to be a whole number from 1 up, not {threads!r}.")
-    return Cpu(runnable()[0], threads)
+    return CompiledModel(captured, Compiler(threads=threads).stage, copy="none", features=features)

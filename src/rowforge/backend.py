@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.api import cpu
 from rowforge.capture.normalize import Parameter, normalize, refuse_changing_weights
 from rowforge.core.errors import BadInput
 from rowforge.core.rowwise import Analysis
+from rowforge.devices import Compiler
 from rowforge.rewrites import simplify
-from rowforge.runtime.executable import Engine, Executable
+from rowforge.runtime.executable import Executable
 from rowforge.runtime.memory import snapshot
 from rowforge.torch_compat import dynamo_name, is_module_state, leaves_grad_mode_changed
 
@@ -48,11 +48,11 @@ def backend(
     graph, constants = normalize(module, parameters, "constant.")
     weights = {p.name: index for index, p in enumerate(parameters) if p.role == "weight"}
     inputs = [index for index, p in enumerate(parameters) if p.role == "argument"]
-    engine = cpu(options.get("threads"))
+    compiler = Compiler(threads=options.get("threads"))
     if options.get("freeze"):
         refuse_changing_weights(graph)
-        return _frozen(Executable(simplify(graph), engine), constants, weights, inputs)
-    return _live(simplify(graph), engine, constants, weights, inputs)
+        return _frozen(Executable(compiler.stage(simplify(graph))), constants, weights, inputs)
+    return _live(simplify(graph), compiler, constants, weights, inputs)
 
 
 def _needs_gradients(module: fx.GraphModule) -> bool:
@@ -61,13 +61,13 @@ def _needs_gradients(module: fx.GraphModule) -> bool:
 
 
 def _live(
-    graph: fx.Graph, engine: Engine, constants: dict[str, Any], weights: dict[str, int], inputs: list[int]
+    graph: fx.Graph, compiler: Compiler, constants: dict[str, Any], weights: dict[str, int], inputs: list[int]
 ) -> Callable[..., Any]:
     """Reads the weights on every call: nothing tells us of a write through `.data`, NumPy or a fused optimizer."""
     order, analysis = [*weights.values(), *inputs], Analysis(graph)
 
     def build(*, pack: bool) -> Callable[..., Any]:
-        executable = Executable(graph, engine, live=list(weights), pack=pack)
+        executable = Executable(compiler.stage(graph, pack=pack), live=list(weights))
         run, folded = executable.run, executable.fold(constants, {})
         return lambda *args: run(folded, *map(args.__getitem__, order))
 

@@ -33,7 +33,7 @@ class Exported:
         shapes = iter(attempt.shapes)
         # New tensors also keep export from merging two arguments that the example happens to share.
         args, kwargs = tree_map_only(Tensor, lambda x: x.new_empty(tuple(next(shapes))), (args, kwargs))
-        dynamic_shapes = attempt.dynamic_shapes or ShapesCollection()
+        dynamic_shapes: Any = attempt.dynamic_shapes or ShapesCollection()
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         for tensor, axes in zip(tensors, attempt.axes, strict=False):
             dynamic_shapes[tensor] = {axis: Dim.AUTO for axis in axes if tensor.shape[axis] > 1}
@@ -47,6 +47,12 @@ class Exported:
             zip(graph.find_nodes(op="placeholder"), self.program.graph_signature.input_specs, strict=True)
         )
         self.inputs = [x for x, spec in self.specs.items() if spec.kind is InputKind.USER_INPUT and is_tensor(x)]
+        self.hints: dict[Any, int] = {}
+        self.origins: dict[Any, tuple[int, int]] = {}  # The input and axis that give each symbol its value.
+        for index, x in enumerate(self.inputs):
+            for axis, extent in enumerate(sizes(x)):
+                if len(free := getattr(extent, "free_symbols", ())) == 1 and (symbol := min(free)) not in self.hints:
+                    self.hints[symbol], self.origins[symbol] = solve(extent, attempt.shapes[index][axis]), (index, axis)
 
     @property
     def batch(self) -> Size | None:
@@ -54,19 +60,15 @@ class Exported:
             [sizes(x) for x in self.inputs], [sizes(x) for x in outputs(self.program.graph) if is_tensor(x)]
         )
 
+    def shapes_at(self, values: Mapping[Any, int]) -> list[tuple[int, ...]]:
+        known = {**self.hints, **values}
+        return [tuple(int(sympy.sympify(extent).subs(known)) for extent in sizes(x)) for x in self.inputs]
+
     def sizes(self) -> Sizes:
-        shapes = [sizes(x) for x in self.inputs]
-        hints: dict[Any, int] = {}
-        for shape, example in zip(shapes, self.attempt.shapes, strict=True):
-            for extent, given in zip(shape, example, strict=True):
-                for symbol in getattr(extent, "free_symbols", set()) - hints.keys():
-                    if len(extent.free_symbols) == 1:
-                        hints[symbol] = solve(extent, given)
-        conditions = assumptions(value(self.inputs[0]).fake_mode, set(hints))
         return Sizes(
-            tuple(tuple(map(python_source, shape)) for shape in shapes),
-            tuple(map(python_source, conditions)),
-            {str(symbol): hint for symbol, hint in hints.items()},
+            tuple(tuple(map(python_source, sizes(x))) for x in self.inputs),
+            tuple(map(python_source, assumptions(value(self.inputs[0]).fake_mode, set(self.hints)))),
+            {str(symbol): hint for symbol, hint in self.hints.items()},
         )
 
     def normalized(self, labels: Sequence[str], prefix: str) -> tuple[fx.Graph, dict[str, Any]]:
@@ -106,7 +108,7 @@ class Exported:
             return str(expression.xreplace(symbols))
 
         numbers: dict[fx.Node, str] = {}
-        lines = []
+        lines: list[str] = []
         for node in self.program.graph.nodes:
             if isinstance(value(node), torch.SymInt):
                 continue

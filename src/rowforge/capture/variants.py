@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from rowforge.capture.export import Attempt, Exported, solve
-from rowforge.core.errors import BadInput, CaptureError, RowforgeError
-from rowforge.core.graph import weights
+from rowforge.core.errors import BadInput, CaptureError
+from rowforge.core.graph import sizes, weights
 from rowforge.core.rowwise import guess_batch
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.sizes import Sizes, parse
 from rowforge.runtime.structure import Structure, skeleton
-from rowforge.torch_compat import python_source, tree_leaves
+from rowforge.torch_compat import tree_leaves
 
 _MOST_VARIANTS = 8
 _GROWN = 5  # Export fixes any size of 1, so a batch of one is captured at this size.
@@ -41,12 +41,15 @@ class _Capture:
         self.variants: list[Variant] = []
         self.weights: dict[str, Any] = {}
         self.notes: list[str] = []
+        self.excluded: set[tuple[int, int, int]] = set()  # (input, axis, extent) for which a graph has to be its own.
 
     def run(self, result: Any, dynamic_shapes: Any) -> Captured:
         main = self._main(guess_batch(self.shapes, _shapes(result)), dynamic_shapes)
         self._add(main)
-        if len(getattr(main.batch, "free_symbols", ())) == 1:
-            self._cover(main, everywhere=dynamic_shapes is None)
+        if main.hints:
+            self._cover_ones(main)
+        if dynamic_shapes is None and len(getattr(main.batch, "free_symbols", ())) == 1:
+            self._cover_branches(main)
         elif dynamic_shapes is None:
             self.notes.append("The model's code fixes its batch size, so every call has to use the example's.")
         if not self._covers(self.shapes):
@@ -104,31 +107,51 @@ class _Capture:
             for shape, axes in zip(self.shapes, choice, strict=True)
         ]
 
-    def _cover(self, main: Exported, *, everywhere: bool) -> None:
-        """Export assumes a batch of at least 2, and keeps one side of each branch on its size."""
+    def _cover_ones(self, main: Exported) -> None:
+        """Export assumes that no size is 1, so a branch on that leaves no trace. Most models have none."""
+        batch = {symbol: solve(main.batch, 1) for symbol in getattr(main.batch, "free_symbols", ())}
+        others = {symbol: 1 for symbol in main.hints if symbol not in batch}
+        everything = self._probe(main, batch | others)
+        if everything and main.agrees_with(everything, batch | others):
+            return
+        found = [everything] if everything else []
+        for ones in filter(None, (others, batch)):
+            exported = self._probe(main, ones) if batch and others else None
+            if not exported or not main.agrees_with(exported, ones):
+                shapes = main.shapes_at(ones)
+                self.excluded |= {(at, axis, shapes[at][axis]) for at, axis in map(main.origins.__getitem__, ones)}
+                found[:0] = [exported] if exported else []
+        self.variants[0] = replace(self.variants[0], sizes=self._narrowed(main))
+        for exported in found:
+            if not self._covers(exported.attempt.shapes):
+                self._add(exported)
+
+    def _cover_branches(self, main: Exported) -> None:
+        """Export keeps one side of each branch on the batch size, and records the condition."""
         batch: Any = main.batch
         (symbol,) = batch.free_symbols
-        general = self.variants[0]
-        not_one = (f"{python_source(batch)} != 1", *general.sizes.conditions)
-        self.variants[0] = replace(general, sizes=replace(general.sizes, conditions=not_one))
-        axes = [[axis for axis, extent in enumerate(shape) if not extent.isdecimal()] for shape in general.sizes.shapes]
-        tried: set[int] = set()
+        tried = {1} if self.excluded else set()
         while len(self.variants) < _MOST_VARIANTS:
-            edges = {edge for variant in self.variants for edge in _edges(variant.sizes)} if everywhere else {1}
-            if not (untried := sorted(edges - tried, key=lambda rows: (rows != 1, rows))):
+            if not (untried := {edge for variant in self.variants for edge in _edges(variant.sizes)} - tried):
                 break
-            tried.add(rows := untried[0])
-            shapes = general.sizes.at({str(symbol): solve(batch, rows)})
-            if self._covers(shapes):
-                continue
-            try:
-                exported = self._export(Attempt(shapes, axes, strict=main.attempt.strict))
-                if rows == 1 and main.agrees_with(exported, {symbol: solve(batch, rows)}):
-                    self.variants.append(replace(general, sizes=exported.sizes()))
-                else:
-                    self._add(exported)
-            except RowforgeError:
-                self.notes.append(f"The model can't be captured for a batch of {rows}, so such a call is refused.")
+            tried.add(rows := min(untried))
+            values = {symbol: solve(batch, rows)}
+            if not self._covers(main.shapes_at(values)) and (exported := self._probe(main, values)):
+                self._add(exported)
+
+    def _probe(self, main: Exported, values: dict[Any, int]) -> Exported | None:
+        """None if the model rejects those sizes, as calls with them will then be rejected."""
+        axes = [[axis for axis, extent in enumerate(sizes(x)) if not isinstance(extent, int)] for x in main.inputs]
+        try:
+            return self._export(Attempt(main.shapes_at(values), axes, strict=main.attempt.strict))
+        except CaptureError:
+            return None
+
+    def _narrowed(self, exported: Exported) -> Sizes:
+        found = exported.sizes()
+        extents = [(found.shapes[index][axis], extent) for index, axis, extent in sorted(self.excluded)]
+        conditions = [f"{formula} != {extent}" for formula, extent in extents if not formula.isdecimal()]
+        return replace(found, conditions=(*conditions, *found.conditions))
 
     def _covers(self, shapes: Sequence[Sequence[int]]) -> bool:
         tensors = [torch.empty(tuple(shape), device="meta") for shape in shapes]
@@ -141,7 +164,7 @@ class _Capture:
                 self.weights[node.meta["weight"]] = found[node.meta["weight"]]
             else:
                 graph.erase_node(node)
-        self.variants.append(Variant(exported.sizes(), graph, exported.program.call_spec.out_spec))
+        self.variants.append(Variant(self._narrowed(exported), graph, exported.program.call_spec.out_spec))
 
 
 def _edges(sizes: Sizes) -> set[int]:

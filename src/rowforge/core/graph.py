@@ -4,6 +4,7 @@ A placeholder is a weight, if its meta has "weight" (its name), or else an input
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -20,6 +21,15 @@ from rowforge.torch_compat import (
 )
 
 Size = Any  # An int, or a SymPy expression where it varies from call to call.
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An operator that ATen runs."""
+
+    op: str
+    node: str
+    reason: str
 
 
 def value(node: fx.Node) -> Any:

@@ -46,9 +46,10 @@ class Rows:
 def guess_batch(taken: Sequence[Sequence[Size]], returned: Sequence[Sequence[Size]]) -> Size | None:
     """From the shapes of a model's inputs and outputs. Offsets may be one longer than the batch."""
     extents = {extent for shape in taken for extent in shape} | {shape[0] - 1 for shape in taken if len(shape) == 1}
-    for shape in returned:
-        if shape and shape[0] in extents and (shape[0] != 1 or any(other and other[0] in (1, 2) for other in taken)):
-            return shape[0]
+    leading = Counter(shape[0] for shape in taken if shape)
+    found = [shape[0] for shape in returned if shape and shape[0] in extents]
+    if found := [extent for extent in found if extent != 1 or leading[1] or leading[2]]:
+        return max(found, key=lambda extent: (extent != 1, leading[extent]))
     firsts = [shape[0] for shape in taken if len(shape) > 1] or [shape[0] for shape in taken if shape]
     return max(Counter(firsts).most_common(), key=lambda pair: (pair[0] != 1, pair[1]))[0] if firsts else None
 

@@ -18,7 +18,7 @@ _libraries = itertools.count()
 
 def object_code(program: Program, target: Target) -> bytes:
     machine = target_machine(target)
-    return machine.emit_object(optimize(driver.emit(program, target), machine))  # type: ignore[no-any-return]
+    return machine.emit_object(optimize(driver.emit(program, target), machine))
 
 
 def optimize(source: Any, machine: Any) -> Any:

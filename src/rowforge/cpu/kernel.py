@@ -23,7 +23,7 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Cpu:
-    """An engine, as `runtime.executable` defines one."""
+    """An engine, as `runtime.regions` defines one."""
 
     target: Target
     threads: int | None = None
@@ -57,7 +57,8 @@ class NativeKernel:
 
     def run(self, bound: Any, rows: int, *varying: Tensor) -> list[Tensor]:
         outputs = [torch.empty(batch_shape(out, rows), dtype=out.dtype, device=_CPU) for out in self.program.outputs]
-        kept, words = list(map(Tensor.contiguous, varying)), []
+        kept = list(map(Tensor.contiguous, varying))
+        words: list[int] = []
         for tensor, is_stream in zip(kept, self.streams, strict=True):
             words += (tensor.data_ptr(), tensor.numel(), tensor.shape[-1]) if is_stream else (tensor.data_ptr(),)
         words += map(Tensor.data_ptr, outputs)

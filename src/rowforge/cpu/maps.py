@@ -113,7 +113,7 @@ class MapEmitter:
     def _cursor(self, position: Position) -> Cursor:
         def locate(view: View) -> Pointer:
             moves = [start * strides(view)[axis] for axis, (start, _) in position.items() if strides(view)[axis]]
-            return sum(moves, self.scope.pointers[view.buffer])
+            return self.scope.pointers[view.buffer] + sum(moves, self.code.constant(0))
 
         return Cursor(self.scope, locate, self.axis)
 

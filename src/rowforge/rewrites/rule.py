@@ -55,8 +55,8 @@ def sweep(graph: fx.Graph) -> list[Rewrite]:
     for node in list(graph.nodes):
         if node.op != "call_function" or not node.users or isinstance(node.meta.get("val"), list | tuple):
             continue
-        site = Site(node, *node.args) if node.target is operator.getitem else Site(node, node, None)  # type: ignore[arg-type]
-        for candidate in REWRITES.get(site.producer.target) or REWRITES.get(family(site.producer), ()):
+        site = Site(node, *node.args) if node.target is operator.getitem else Site(node, node, None)
+        for candidate in REWRITES.get(site.producer.target) or REWRITES[family(site.producer)]:
             with graph.inserting_before(node):
                 replacement = candidate.apply(site, *arguments(site.producer).values())
             if replacement is not None:

@@ -28,7 +28,7 @@ from rowforge.rows.ir import (
 
 
 class Interpreter:
-    """A kernel, as `runtime.executable` defines one."""
+    """A kernel, as `runtime.regions` defines one."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -97,8 +97,8 @@ class _Run:
 
     def look_up(self, step: Lookup) -> Tensor:
         table = self.memory[step.table.buffer]
-        ids, offsets, weights = (view and self.strided(view) for view in (step.ids, step.offsets, step.weights))
-        assert ids is not None
+        ids = self.strided(step.ids)
+        offsets, weights = (self.strided(view) if view else None for view in (step.offsets, step.weights))
         if offsets is not None:
             self.refuse(Fault.FIRST_OFFSET, offsets[:1][offsets[:1] != 0], 0)
             self.refuse(Fault.OFFSET, offsets[(offsets > len(ids)) | (offsets < offsets.cummax(0).values)], len(ids))

@@ -207,7 +207,7 @@ def views(tree: Any) -> list[View]:
 def substitute(tree: Tree, change: Callable[[Any], Any], kind: type = View) -> Tree:
     """Replaces each leaf of the given kind."""
     if isinstance(tree, kind):
-        return change(tree)  # type: ignore[no-any-return]
+        return change(tree)
     if isinstance(tree, tuple):
         return tuple(substitute(item, change, kind) for item in tree)  # type: ignore[return-value]
     if isinstance(tree, _BRANCHES):

@@ -9,6 +9,7 @@ from torch import fx
 
 from rowforge.core.errors import Unsupported
 from rowforge.core.graph import (
+    Fallback,
     depends_on_layout,
     has_effect,
     is_random,
@@ -26,15 +27,6 @@ from rowforge.rows.lowering import Lowering, Source
 from rowforge.torch_compat import tree_leaves
 
 LARGEST_ROW = 1 << 18  # Bytes. Past this, keeping a row in cache is a lost cause, and ATen threads inside it.
-
-
-@dataclass(frozen=True)
-class Fallback:
-    """An operator that ATen runs."""
-
-    op: str
-    node: str
-    reason: str
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from rowforge.torch_compat import TreeSpec
 
 @dataclass(frozen=True)
 class Variant:
-    """A model that branches on a size has a graph for each branch. Variants may share one."""
+    """A model that branches on a size has a graph for each branch."""
 
     sizes: Sizes
     graph: fx.Graph

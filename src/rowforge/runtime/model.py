@@ -17,7 +17,7 @@ from rowforge.core.graph import family, weights
 from rowforge.rewrites import simplify
 from rowforge.runtime import saved
 from rowforge.runtime.captured import Captured
-from rowforge.runtime.executable import Engine, Executable
+from rowforge.runtime.executable import Executable, Staged
 from rowforge.runtime.memory import snapshot
 from rowforge.runtime.plan import Plan
 from rowforge.runtime.sizes import complaint
@@ -35,23 +35,20 @@ class _State:
 
 
 class CompiledModel:
-    def __init__(self, captured: Captured, engine: Engine, *, copy: str, features: Any = None) -> None:
+    def __init__(
+        self, captured: Captured, stage: Callable[[fx.Graph], Staged], *, copy: str, features: Any = None
+    ) -> None:
         """`copy` says which of the captured weights to take a snapshot of: "all", "all but tables" or "none"."""
         self.features = features
-        self._engine = engine
         self._captured = replace(captured, weights={})
         self._flatten = captured.structure.flatten
-        graphs = {graph: simplify(graph) for graph in dict.fromkeys(variant.graph for variant in captured.variants)}
-        self._executables = {graph: Executable(simple, engine) for graph, simple in graphs.items()}
+        graphs = [simplify(variant.graph) for variant in captured.variants]
+        self._executables = [Executable(stage(graph)) for graph in graphs]
         self._routes = [
-            (
-                variant.sizes.misfit,
-                self._executables[variant.graph],
-                None if variant.returns.is_leaf() else variant.returns,
-            )
-            for variant in captured.variants
+            (variant.sizes.misfit, executable, None if variant.returns.is_leaf() else variant.returns)
+            for variant, executable in zip(captured.variants, self._executables, strict=True)
         ]
-        self._borrowed = _tables(graphs.values()) if copy == "all but tables" else set()
+        self._borrowed = _tables(graphs) if copy == "all but tables" else set()
         self._refreshing = threading.Lock()
         self._state = self._bind(captured.weights if copy == "none" else self._snapshot(captured.weights))
 
@@ -68,7 +65,7 @@ class CompiledModel:
 
     def explain(self) -> Plan:
         """How the model runs: print it. Its `fallback_ops` are what ATen still runs, each with the reason."""
-        return Plan.of(self._engine.name, list(self._executables.values()), self._captured.notes)
+        return Plan.of([executable.plan for executable in self._executables], self._captured.notes)
 
     def check(self, model: Callable[..., Any], batches: Iterable[tuple[Any, ...]]) -> Verdict:
         """Compares with eager PyTorch on `batches`, each a tuple of arguments, and raises CheckFailed unless it agrees.
@@ -115,9 +112,7 @@ class CompiledModel:
 
     def _bind(self, tensors: dict[str, Any]) -> _State:
         memo: dict[Any, Any] = {}
-        return _State(
-            tensors, {executable: executable.fold(tensors, memo) for executable in self._executables.values()}
-        )
+        return _State(tensors, {executable: executable.fold(tensors, memo) for executable in self._executables})
 
 
 def by_position(function: Callable[..., Any], keywords: list[str]) -> Callable[..., Any]:

@@ -26,12 +26,10 @@ VERSION = 1
 def write(path: Path, captured: Captured, features: Any) -> None:
     if odd := [name for name, weight in captured.weights.items() if not isinstance(weight, Tensor)]:
         raise Unsupported(f"A model with control flow such as torch.cond can't be saved yet ({odd[0]}).")
-    graphs = list(dict.fromkeys(variant.graph for variant in captured.variants))
     model = {
         "args": encode(captured.structure.args),
         "kwargs": encode(captured.structure.kwargs),
-        "graphs": list(map(_encode_graph, graphs)),
-        "variants": [_encode_variant(variant, graphs.index(variant.graph)) for variant in captured.variants],
+        "variants": list(map(_encode_variant, captured.variants)),
         "state": captured.state,
         "notes": captured.notes,
     }
@@ -78,9 +76,9 @@ def read(path: Path) -> tuple[Captured, Any]:
         raise BadInput(f"{path} is damaged: {error}") from error
 
 
-def _encode_variant(variant: Variant, graph: int) -> dict[str, Any]:
+def _encode_variant(variant: Variant) -> dict[str, Any]:
     returns = tree_unflatten([None] * variant.returns.num_leaves, variant.returns)
-    return {**asdict(variant.sizes), "graph": graph, "returns": encode(returns)}
+    return {**asdict(variant.sizes), "graph": _encode_graph(variant.graph), "returns": encode(returns)}
 
 
 def _encode_graph(graph: fx.Graph) -> list[Any]:
@@ -91,7 +89,7 @@ def _encode_graph(graph: fx.Graph) -> list[Any]:
         if node.op == "placeholder":
             nodes.append({"weight": node.meta["weight"]} if "weight" in node.meta else {"input": next(inputs)})
         elif node.op == "output":
-            nodes.append({"output": encode(list(node.args[0]), numbers)})  # type: ignore[arg-type]
+            nodes.append({"output": encode(list(node.args[0]), numbers)})
         else:
             args, kwargs = encode(list(node.args), numbers), {k: encode(v, numbers) for k, v in node.kwargs.items()}
             nodes.append({"op": encode_operator(node.target), "args": args, "kwargs": kwargs})
@@ -100,14 +98,12 @@ def _encode_graph(graph: fx.Graph) -> list[Any]:
 
 def _decode_model(model: dict[str, Any], weights: dict[str, Tensor]) -> Captured:
     structure = Structure(decode(model["args"]), decode(model["kwargs"]))
-    graphs: dict[int, fx.Graph] = {}
     variants = []
     for stored in model["variants"]:
         hints = {name: int(hint) for name, hint in stored["hints"].items() if is_symbol(name)}
         sizes = Sizes(tuple(map(tuple, stored["shapes"])), tuple(stored["conditions"]), hints)
-        if stored["graph"] not in graphs:
-            graphs[stored["graph"]] = _decode_graph(model["graphs"][stored["graph"]], structure, sizes, weights)
-        variants.append(Variant(sizes, graphs[stored["graph"]], tree_flatten(decode(stored["returns"]))[1]))
+        graph = _decode_graph(stored["graph"], structure, sizes, weights)
+        variants.append(Variant(sizes, graph, tree_flatten(decode(stored["returns"]))[1]))
     return Captured(structure, tuple(variants), weights, tuple(model["state"]), tuple(model["notes"]))
 
 

@@ -57,7 +57,7 @@ class Source:
 
     def build(self) -> Callable[..., Any]:
         exec(compile("\n".join(self.lines), "<rowforge guard>", "exec"), self.names)
-        return self.names["function"]  # type: ignore[no-any-return]
+        return self.names["function"]
 
 
 class Structure:

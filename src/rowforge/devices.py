@@ -1,0 +1,32 @@
+"""Sends a graph to the back end for its device."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import fx
+
+from rowforge.core.errors import BadInput, Unsupported
+from rowforge.cpu.kernel import Cpu
+from rowforge.cpu.target import runnable
+from rowforge.runtime.executable import Staged
+from rowforge.runtime.regions import stage_regions
+
+
+@dataclass(frozen=True)
+class Compiler:
+    precision: str = "exact"
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision != "exact":
+            raise Unsupported(f'There is no precision {self.precision!r}. Only "exact" is available.')
+        if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
+            raise BadInput(f"threads has to be a whole number from 1 up, not {self.threads!r}.")
+
+    def stage(self, graph: fx.Graph, *, pack: bool = True) -> Staged:
+        """`pack` is False where weights are live, and laying them out anew on each call would cost too much."""
+        return stage_regions(graph, self._cpu, pack=pack)
+
+    @cached_property
+    def _cpu(self) -> Cpu:
+        return Cpu(runnable()[0], self.threads)

@@ -1,0 +1,30 @@
+"""A step in a few words, for `explain()`."""
+
+import math
+
+from rowforge.rows.ir import Apply, Lookup, Map, Pick, Product, Step, is_copy, walk
+
+
+def describe(step: Step) -> tuple[str, str, str]:
+    """Its kind, its size for one row, and a detail."""
+    operations = ", ".join(dict.fromkeys(part.op for part in list(walk(step))[::-1] if isinstance(part, Apply)))
+    match step:
+        case Product():
+            repeats = math.prod(step.out.shape[:-1])
+            size = f"{step.weight.shape[1]} to {step.weight.shape[0]}" + (f", {repeats} times" if repeats > 1 else "")
+            return "product", size, operations
+        case Lookup():
+            kind = "lookup" if step.ids.shape[-1:] == (1,) else f"{step.mode} of a bag"
+            return kind, _size(step), f"from {step.table.shape[0]:,} rows"
+        case Map(reduce=None):
+            picks = any(isinstance(part, Pick) for part in walk(step))
+            return (
+                "copy" if is_copy(step) else "gather" if picks else "pointwise",
+                _size(step),
+                operations * (not picks),
+            )
+    return "reduction", _size(step), f"{step.reduce} over {operations or 'values'}"
+
+
+def _size(step: Step) -> str:
+    return " x ".join(str(extent) for extent in step.out.shape if extent > 1) or "1"

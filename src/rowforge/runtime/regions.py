@@ -1,0 +1,118 @@
+"""Stages a graph as native regions with ATen between them."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor, fx
+
+from rowforge.core.graph import inputs, prune
+from rowforge.core.rowwise import Analysis
+from rowforge.rows.describe import describe
+from rowforge.rows.ir import Program, Role
+from rowforge.rows.lowering import Source
+from rowforge.rows.partition import Partition, Region
+from rowforge.runtime.executable import Staged
+from rowforge.runtime.plan import Line, Plan
+
+
+class Kernel(Protocol):
+    def bind(self, *fixed: Tensor) -> Any: ...
+
+    def run(self, bound: Any, rows: int, *varying: Tensor) -> list[Tensor]: ...
+
+
+class Engine(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def pack(self, weight: Tensor) -> Tensor: ...
+
+    def kernel(self, program: Program) -> Kernel: ...
+
+
+def stage_regions(graph: fx.Graph, engine: Engine, *, pack: bool = True) -> Staged:
+    """`pack` says whether laying weights out anew is worth its cost."""
+    partition = Partition(graph, pack=pack)
+    assembler = _Assembler(graph, partition, engine)
+    programs = [region.program for region in assembler.regions]
+    lines = [
+        Line(f"{engine.name} call {number}", *describe(step))
+        for number, program in enumerate(programs, 1)
+        for step in program.steps
+    ]
+    plan = Plan(lines, partition.fallbacks, sum(program.copies for program in programs))
+    return Staged(assembler.staged, plan, frozenset(assembler.own))
+
+
+class _Assembler:
+    """Builds the graph in which each region is one call."""
+
+    def __init__(self, graph: fx.Graph, partition: Partition, engine: Engine) -> None:
+        self.analysis, self.engine = partition.analysis, engine
+        self.staged = fx.Graph()
+        self.regions: list[Region] = []
+        self.own: set[fx.Node] = set()
+        self.copies = {node: self.staged.node_copy(node) for node in graph.find_nodes(op="placeholder")}
+        self.own.update(self.copies.values())
+        self.inputs = inputs(graph)
+        for stage in partition.stages:
+            if stage.native:
+                self._launch(partition.region(stage))
+            for node in stage.rest:
+                if node not in self.copies:
+                    self.copies[node] = self.staged.node_copy(node, self.copies.__getitem__)
+        self.own.add(self.staged.output_node())
+        prune(self.staged)
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> fx.Node:
+        node = self.staged.call_function(function, args)
+        self.own.add(node)
+        return node
+
+    def _launch(self, region: Region) -> None:
+        self.regions.append(region)
+        kernel, rows = self.engine.kernel(region.program), self._rows(self.analysis)
+        operands = [self._operand(source, rows) for source in region.sources]
+        fixed = sum(buffer.fixed for buffer in region.program.operands)
+        results = self._call(kernel.run, self._call(kernel.bind, *operands[:fixed]), rows, *operands[fixed:])
+        for index, node in enumerate(region.results):
+            self.copies[node] = self._call(operator.getitem, results, index)
+            cut = self.analysis.rows[node]
+            if self.analysis.lead(node, cut) > 1 or cut.axis:
+                shape = self.analysis.row_shape(node, cut)
+                self.copies[node] = self._call(
+                    from_rows, self.copies[node], self.analysis.lead(node, cut), shape, cut.axis
+                )
+
+    def _rows(self, analysis: Analysis) -> Any:
+        if isinstance(analysis.batch, int):
+            return analysis.batch
+        position, axis, excess = analysis.batch_axis()
+        extent = self.staged.call_method("size", (self.copies[self.inputs[position]], axis))
+        self.own.add(extent)
+        return self._call(operator.sub, extent, excess) if excess else extent
+
+    def _operand(self, source: Source, rows: Any) -> fx.Node:
+        node = self.copies[source.node]
+        if source.role is Role.WEIGHT:
+            return self.staged.call_function(self.engine.pack, (node,))
+        if source.rows is None:
+            return node
+        lead = self.analysis.lead(source.node, source.rows)
+        if lead == 1 and source.node.op == "placeholder":
+            return node
+        size = math.prod(self.analysis.row_shape(source.node, source.rows))
+        return self._call(to_rows, node, lead, rows, size // lead)
+
+
+def to_rows(x: Tensor, lead: int, rows: int, rest: int) -> Tensor:
+    """Brings the batch to the front. The reshape also proves that `x` is as large as native code will take it to be."""
+    return x.reshape(lead, rows, rest).transpose(0, 1) if lead > 1 else x.reshape(rows, rest)
+
+
+def from_rows(x: Tensor, lead: int, row_shape: Sequence[int], axis: int) -> Tensor:
+    shape = list(row_shape)
+    shape[axis] *= len(x)
+    return x.view(len(x), lead, math.prod(row_shape) // lead).transpose(0, 1).reshape(shape)
