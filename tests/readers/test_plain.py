@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._inductor.inductor_prims
 import torch.ao.quantization.fx._decomposed
 from printing import assert_computes, traced, written
 from torch.nn import functional
@@ -99,6 +100,20 @@ def test_inductors_random_numbers_follow_the_seed(read):
     (drawn,) = graph.module(torch.zeros(50))
     torch.manual_seed(3)
     assert torch.equal(drawn, torch.rand(50))
+
+
+def test_inductors_pooling_and_masked_indexing(read):
+    def function(x, ids):
+        window = [2, 1], [1, 0], [1, 2]
+        values, offsets = torch.ops.prims._low_memory_max_pool_with_offsets(x, [3, 2], *window, False)
+        indices = torch.ops.prims._low_memory_max_pool_offsets_to_indices(offsets, [3, 2], [7, 6], *window)
+        mask = (ids < 2)[:, None, None, None]
+        picked = torch.ops.aten._unsafe_masked_index(x, mask, [ids], 0)
+        return values, offsets, indices, torch.ops.aten._unsafe_masked_index_put_accumulate(x, mask, [ids], picked)
+
+    sample = traced(function, torch.randn(2, 3, 7, 6), torch.tensor([1, 5, 1]))
+    assert "_low_memory_max_pool" in sample.text
+    assert_computes(read(sample.text)[0], sample)
 
 
 def test_cudas_autocast_is_written_out(read):

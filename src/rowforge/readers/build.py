@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.readers import annotations, nodes, resize
-from rowforge.readers.batch import Batch, Follower, NoBatchAxis
+from rowforge.readers.batch import ADVICE, Batch, Follower, NoBatchAxis
 from rowforge.readers.given import Given, key
 from rowforge.readers.graph import Graph, Operand
 from rowforge.readers.listing import BadLine, Listing, TensorType, few
@@ -38,7 +38,7 @@ def build(listing: Listing, source: str, options: Options) -> Graph:
     notes = list(traced.notes)
     with torch.inference_mode():
         needs = Needs(traced.graph)
-        by_use = {slot.node for slot in traced.slots if slot.node and _is_weight(slot, needs)}
+        by_use = _weights(traced.slots, needs)
         try:
             batch = _rebatch(traced, by_use, options, notes, is_sized=bool(symbol))
         except NoBatchAxis as reason:
@@ -65,8 +65,31 @@ def _batch_symbol(listing: Listing) -> str | None:
     return str(leading.pop()) if len(leading) == 1 else None
 
 
-def _is_weight(slot: Slot, needs: Needs) -> bool:
-    return needs.of[slot.node].weight if slot.is_weight is None else slot.is_weight
+def _is_backward(slots: list[Slot]) -> bool:
+    """A backward graph takes gradients and saved activations. A joint one takes only what its forward graph does."""
+    kinds = {slot.name.partition("_")[0] for slot in slots if slot.is_argument and nodes.is_tensor(slot.node)}
+    return "tangents" in kinds and bool(kinds - {"tangents", "primals"})
+
+
+def _gradient_axes(slots: list[Slot]) -> dict[fx.Node, int]:
+    if not _is_backward(slots):
+        return {}
+    gradients = [slot.node for slot in slots if slot.name.startswith("tangents") and nodes.shape(slot.node)]
+    if not gradients:
+        raise NoBatchAxis(f"no gradient of this backward graph has a batch axis. {ADVICE}")
+    return {node: 0 for node in gradients if node}
+
+
+def _weights(slots: list[Slot], needs: Needs) -> set[fx.Node]:
+    """Those that the text calls weights, and where it doesn't say, those that are used as weights are."""
+    # In a backward graph, activations stand in the weight's place of products too.
+    trusted = "primals" if _is_backward(slots) else ""
+    return {
+        slot.node
+        for slot in slots
+        if slot.node
+        and (needs.of[slot.node].weight and slot.name.startswith(trusted) if slot.is_weight is None else slot.is_weight)
+    }
 
 
 def _rebatch(traced: Traced, weights: set[fx.Node], options: Options, notes: list[str], is_sized: bool) -> Batch:
@@ -74,7 +97,7 @@ def _rebatch(traced: Traced, weights: set[fx.Node], options: Options, notes: lis
     if chosen:  # The user's word overrules what uses suggest.
         weights = {slot.node for slot in traced.slots if slot.node and slot.is_weight} - chosen.keys()
     inputs = {slot.node for slot in traced.slots if slot.node and slot.is_weight is False}
-    batch = Follower(traced.graph, weights).find(inputs, chosen)
+    batch = Follower(traced.graph, weights).find(inputs, chosen or _gradient_axes(traced.slots))
     changes = options.batch not in (None, batch.size)
     if changes and is_sized:
         raise NoBatchAxis

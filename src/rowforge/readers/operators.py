@@ -156,6 +156,8 @@ def find(path: str) -> Function | None:
     """None if `path` names no tensor operation."""
     if function := _FUNCTIONS.get(family(path)):
         return function
+    if path.startswith(("torch__inductor_fx_passes_", "torch._inductor.fx_passes.")):
+        raise Foreign  # A function of the compiler that stands for a pattern it matched.
     if "::" in path or path.startswith("torch.ops."):
         return _operator(path)
     home, _, name = path.rpartition(".")

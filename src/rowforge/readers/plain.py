@@ -8,26 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from rowforge.readers.attention import KERNELS
-
-aten: Any = torch.ops.aten
-META = torch.device("meta")
+from rowforge.readers.inductor import PRIMITIVES
+from rowforge.readers.values import aten
 
 # A parameter that starts with _ goes unused, so its value may be lost.
 PLAIN: dict[str, Callable[..., Any]] = {
     **KERNELS,
-    # A view can fail where another device picks other strides. Where it succeeds, reshape is the same.
-    "aten._unsafe_view": aten.reshape.default,
-    "aten._unsafe_index": aten.index.Tensor,
-    "aten._unsafe_index_put": aten.index_put.default,
-    "prims._unsafe_index_put_": aten.index_put_.default,
-    "prims.fma": lambda a, b, c: a * b + c,
-    "prims.convert_element_type": lambda x, dtype: aten._to_copy.default(x, dtype=dtype),
-    "prims.device_put": lambda x, *_, **__: x,
-    "prims.inductor_force_stride_order": lambda x, _strides: x,
-    "prims.inductor_seeds": lambda count, _device: torch.zeros(count, dtype=torch.int64, device=META),
-    "prims.inductor_seed": lambda _device: torch.zeros((), dtype=torch.int64, device=META),
-    "prims.inductor_lookup_seed": lambda seeds, index: seeds[index],
-    "prims.inductor_randint": lambda low, high, size, _seed: torch.randint(low, high, size, device=META),
+    **PRIMITIVES,
     "mkl._mkl_linear": lambda x, _packed, weight, bias, _batch: functional.linear(x, weight, bias),
     "mkl._mkl_reorder_linear_weight": lambda weight, *_: weight,
     "mkldnn._reorder_linear_weight": lambda weight, *_: weight,
@@ -56,22 +43,6 @@ def plain(*names: str) -> Callable[[Any], Any]:
         return function
 
     return register
-
-
-@plain("prims.iota")
-def iota(length: int, *, start: int, step: int, dtype: torch.dtype, **_: Any) -> Tensor:
-    return torch.arange(start, start + length * step, step, dtype=dtype, device=META)
-
-
-@plain("prims.inductor_random")
-def random(size: list[int], _seed: Any, mode: str, **_: Any) -> Tensor:
-    return torch.rand(size, device=META) if mode == "rand" else torch.randn(size, device=META)
-
-
-@plain("prims.prepare_softmax_online")
-def softmax_statistics(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    top = x.amax(dim, keepdim=True)
-    return top, (x - top).exp().sum(dim, keepdim=True)
 
 
 @plain("aten.cudnn_batch_norm")

@@ -14,9 +14,8 @@ from torch import Tensor, fx
 
 from rowforge.readers import autocast, operators
 from rowforge.readers.listing import leaves, map_leaves
-from rowforge.readers.plain import META, aten
 from rowforge.readers.private import storage_id, unrecorded
-from rowforge.readers.values import Slot
+from rowforge.readers.values import META, Slot, aten
 from rowforge.torch_compat import OpOverload, TorchDispatchMode, named_arguments, schema
 
 MAX_PIECES = 65_536

@@ -9,9 +9,9 @@ from torch import fx
 from rowforge.readers import nodes
 from rowforge.readers.batch import Batch, Course, NoBatchAxis
 from rowforge.readers.listing import map_leaves
-from rowforge.readers.plain import aten
 from rowforge.readers.recorder import blank
 from rowforge.readers.ties import Axis, covers_axis, extent, size_argument
+from rowforge.readers.values import aten
 
 
 def mixing(graph: fx.Graph, batch: Batch) -> fx.Node | None:

@@ -15,6 +15,7 @@ from torch import fx
 
 from rowforge.readers import nodes
 from rowforge.readers.recorder import blank, signature
+from rowforge.readers.values import aten
 from rowforge.torch_compat import OpOverload
 
 Axis = tuple[fx.Node, int]
@@ -164,18 +165,28 @@ def _probe(node: fx.Node, operands: list[fx.Node]) -> list[tuple[list[tuple[int,
                 by_size[size].append((index, axis))
     found = []
     for axes in by_size.values():
-        if len(axes) <= _MOST_PROBED:
+        by_place = [[x for x in axes if x[1] == axis] for axis in sorted({x[1] for x in axes})]
+        if "backward" in nodes.name(node):  # Their meta kernels check next to nothing.
+            trials = by_place
+        elif len(axes) <= _MOST_PROBED:
             trials = [list(some) for count in range(1, len(axes) + 1) for some in combinations(axes, count)]
         else:
-            trials = [[one] for one in axes] + [
-                [x for x in axes if x[1] == axis] for axis in sorted({x[1] for x in axes})
-            ]
+            trials = [[one] for one in axes] + by_place
         waiting = set(axes)
         for trial in trials:
             if waiting & set(trial) and (follow := _double(node, operands, trial)) is not None:
                 found.append((trial, follow))
                 waiting -= set(trial)
     return found
+
+
+def _check_written(node: Any, args: Any, kwargs: Any) -> None:
+    """The meta kernels of operators that write into part of a tensor don't check that it fits."""
+    name = nodes.name(node).rstrip("_")
+    if name in ("select_scatter", "slice_scatter"):
+        args[1].expand_as(getattr(aten, name.removesuffix("_scatter"))(args[0], *args[2:], **kwargs))
+    elif name == "index_put" and not any(ids is not None and ids.dtype == torch.bool for ids in args[1]):
+        args[2].expand_as(aten.index.Tensor(args[0], args[1]))
 
 
 def _double(node: fx.Node, operands: list[fx.Node], axes: list[tuple[int, int]]) -> list[tuple[Any, int]] | None:
@@ -187,6 +198,7 @@ def _double(node: fx.Node, operands: list[fx.Node], axes: list[tuple[int, int]])
     }
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: grown.get(x, x.meta["val"]))
     try:
+        _check_written(node, args, kwargs)
         result = node.target(*args, **kwargs)  # type: ignore[operator]
     except Exception:  # The kernel refuses, in whatever way it likes.
         return None

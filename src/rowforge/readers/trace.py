@@ -28,11 +28,11 @@ from rowforge.readers.listing import (
     leaves,
     map_leaves,
 )
-from rowforge.readers.plain import META, PLAIN
+from rowforge.readers.plain import PLAIN
 from rowforge.readers.private import storage_id, unrecorded
 from rowforge.readers.recorder import DataDependent, Recorder
 from rowforge.readers.slots import Slots, literal
-from rowforge.readers.values import Lost, Slot, is_unknown
+from rowforge.readers.values import META, Lost, Slot, is_unknown
 
 MAX_STEPS = 1_000_000
 # The results of these after the first are working space, whose shape and dtype vary by device and release.

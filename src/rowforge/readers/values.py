@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+aten: Any = torch.ops.aten
+META = torch.device("meta")
+
 
 @dataclass(frozen=True)
 class Lost:
