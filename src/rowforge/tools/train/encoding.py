@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rowforge.core.errors import BadInput
-from rowforge.tools.train.rows import Rows
+from rowforge.tools.train.rows import Rows, canonical
 
 VERSION = 1
 UNKNOWN = 0  # The id of every value that is not in the vocabulary.
@@ -68,6 +68,8 @@ class Sparse:
     def __post_init__(self) -> None:
         if self.separator == "" or (self.buckets is not None and self.buckets < 1):
             raise ValueError(f"`{self.column}` has an empty separator, or no buckets")
+        if not all(isinstance(value, str) for value in self.vocabulary):
+            raise ValueError(f"the vocabulary of `{self.column}` must be strings")
 
     @property
     def columns(self) -> list[str]:
@@ -79,7 +81,7 @@ class Sparse:
 
     @cached_property
     def _known(self) -> pa.Array:
-        return pa.array(self.vocabulary, pa.string())
+        return canonical(pa.array(self.vocabulary, pa.string()))
 
     def encode(self, rows: Rows) -> pa.Array:
         values, row_of_each = rows.categories(self.column, self.separator)

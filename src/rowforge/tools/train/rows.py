@@ -15,6 +15,14 @@ NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
+def canonical(text: pa.StringArray) -> pa.StringArray:
+    """One spelling for each category. Saved encodings rely on this: a change to it needs a new version of them."""
+    text = pc.utf8_trim_whitespace(pc.utf8_normalize(text, "NFKD"))
+    text = pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")  # pandas saves 31 as 31.0 in a column with a gap.
+    lower = pc.ascii_lower(text)
+    return pc.if_else(pc.is_in(lower, BOOLEANS), lower, text)
+
+
 @dataclass(frozen=True)
 class Rows:
     batch: pa.RecordBatch
@@ -40,6 +48,7 @@ class Rows:
             return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         distinct = self._as_text(values, column).dictionary_encode()
         text = pc.ascii_lower(pc.utf8_trim_whitespace(distinct.dictionary))
+        text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
         if self.decimal == "," and not pa.types.is_decimal(values.type):
             # A point may then group thousands, so it must not pass for a decimal mark.
             text = pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
@@ -82,11 +91,7 @@ class Rows:
             rows = np.repeat(rows, pc.list_value_length(values).fill_null(0).to_numpy())
             values = values.flatten()
         distinct = self._as_text(values, column).fill_null("").dictionary_encode()
-        # pandas saves the id 31 as 31.0 once its column has a gap.
-        text = pc.replace_substring_regex(pc.utf8_trim_whitespace(distinct.dictionary), r"^(-?\d+)\.0+$", r"\1")
-        lower = pc.ascii_lower(text)
-        text = pc.if_else(pc.is_in(lower, BOOLEANS), lower, text)
-        indices = distinct.indices
+        text, indices = canonical(distinct.dictionary), distinct.indices
         if separator is not None:
             present = pc.not_equal(text, "").take(indices).to_numpy(zero_copy_only=False)
             indices, rows = indices.filter(present), rows[present]

@@ -1,0 +1,1 @@
+"""Turning meshes and point clouds into the shape tokenizer's tokens."""
