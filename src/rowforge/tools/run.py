@@ -1,0 +1,97 @@
+"""Compiles a source, checks it against PyTorch, and times both."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+
+import rowforge
+from rowforge.core.accuracy import Reference
+from rowforge.core.errors import CheckFailed
+from rowforge.tools.sources import Inputs, Source, Workload
+from rowforge.tools.timing import Callers, Timing, Turn, checked_part, rotation, synchronized
+
+_ROUNDS, _TURN_S = 5, 0.15
+_PATIENCE_S = 5.0  # No round starts after this, so a slow model is timed on one call.
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str = "exact"
+    threads: int | None = None
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What wasn't measured, because `compile` failed its own check, is None."""
+
+    source: str
+    batch: int | None
+    device: str
+    threads: int
+    precision: str
+    notes: list[str]
+    passed: bool = False
+    reason: str = ""
+    error: float | None = None
+    eager_error: float | None = None
+    compile_s: float | None = None
+    ms: dict[str, float | None] = field(default_factory=lambda: {"rowforge": None, "eager": None})
+    calls: dict[str, int] = field(default_factory=dict)
+    fallback_ops: list[Any] = field(default_factory=list)
+
+
+def compile_workload(workload: Workload, inputs: Inputs, options: Options) -> Any:
+    if options.threads:
+        torch.set_num_threads(options.threads)  # Eager gets as many.
+    return rowforge.compile(
+        workload.model, inputs, threads=options.threads, precision=options.precision, strict=options.strict
+    )
+
+
+def run(source: Source, options: Options, progress: Callable[[str], None]) -> Outcome:
+    workload = source.load()
+    inputs = rotation(partial(workload.draw, source.batch))
+    threads = options.threads or torch.get_num_threads()
+    outcome = Outcome(
+        source.name, source.batch or workload.batch, str(workload.device), threads, options.precision, [*workload.notes]
+    )
+    progress("Compiling")
+    start = perf_counter()
+    try:
+        fast = compile_workload(workload, inputs[0], options)
+    except CheckFailed as failure:
+        return replace(outcome, reason=str(failure))
+    compile_s, plan = perf_counter() - start, fast.explain()
+    progress("Checking")
+    verdict = Reference(workload.model, checked_part(inputs)).judge(fast)
+    progress("Timing")
+    timings = _alternate({"rowforge": fast, "eager": workload.model}, inputs, workload.device)
+    return replace(
+        outcome,
+        notes=[*outcome.notes, *plan.notes],
+        passed=verdict.passed,
+        reason=verdict.reason,
+        error=verdict.error,
+        eager_error=verdict.eager_error,
+        compile_s=compile_s,
+        ms={name: timing.ms for name, timing in timings.items()},
+        calls={name: timing.calls for name, timing in timings.items()},
+        fallback_ops=list(plan.fallback_ops),
+    )
+
+
+def _alternate(calls: dict[str, Any], inputs: Sequence[Inputs], device: torch.device) -> dict[str, Timing]:
+    """The check has warmed both up."""
+    caller, deadline = Callers(), perf_counter() + _PATIENCE_S
+    turns: dict[str, list[Turn]] = {name: [] for name in calls}
+    for _ in range(_ROUNDS):
+        for name, call in calls.items():
+            turns[name].append(caller.turn(synchronized(call, device), inputs, _TURN_S))
+        if perf_counter() > deadline:
+            break
+    return {name: Timing.of(taken) for name, taken in turns.items()}

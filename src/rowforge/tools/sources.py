@@ -1,0 +1,147 @@
+"""What a command works on: a dump, standard input or a built-in model, as a model and a supply of inputs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rowforge.core.errors import BadInput
+from rowforge.models import MODELS
+from rowforge.readers import Graph, Operand, read
+from rowforge.tools.memory import require_memory
+from rowforge.torch_compat import FakeTensorMode, tree_leaves, tree_map_only
+
+Inputs = tuple[Any, ...]
+
+
+def tensors_of(tree: Any) -> tuple[Tensor, ...]:
+    return tuple(leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+
+
+def bytes_of(tree: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_of(tree))
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: nn.Module
+    device: torch.device
+    draw: Callable[[int | None, int], Inputs]  # From a batch size, None for the source's own, and a seed.
+    batch: int | None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def weight_bytes(self) -> int:
+        return bytes_of([*self.model.parameters(), *self.model.buffers()])
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    preset: str | None = None
+    graph: int | None = None  # Counted from 1.
+    batch: int | None = None
+    batch_axes: Mapping[str, int] = field(default_factory=dict)
+    device: str | None = None
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    weights: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.built_in:
+            dump_options = {
+                "--graph": self.graph,
+                "--batch-axis": self.batch_axes,
+                "--size": self.sizes,
+                "--weights": self.weights,
+            }
+            if given := [flag for flag, value in dump_options.items() if value]:
+                raise BadInput(f"{given[0]} applies to dumps, and {self.name} is a built-in model.")
+            if self.preset not in (None, *(presets := MODELS[self.name].PRESETS)):
+                raise BadInput(f"{self.name} has no preset {self.preset!r}. It has {', '.join(presets)}.")
+        elif self.name != "-" and not Path(self.name).exists():
+            raise BadInput(f"{self.name}: no such file, and not a built-in model ({', '.join(MODELS)}).")
+        elif self.preset:
+            raise BadInput(f"--preset applies to built-in models, and {self.name} is a dump.")
+
+    @property
+    def built_in(self) -> bool:
+        return self.name in MODELS
+
+    @property
+    def of_weights(self) -> "Source":
+        """Equal for sources that one loaded model serves."""
+        return replace(self, batch=None) if self.built_in else self
+
+    def graphs(self) -> dict[int, Graph]:
+        """The graphs by number: all of them, or the one asked for. No weight is allocated."""
+        if self.built_in:
+            return {1: self._sketch()}
+        sizes, axes = dict(self.sizes) or None, dict(self.batch_axes) or None
+        found = read(self.name, self.batch, self.device, sizes=sizes, weights=self.weights, batch_axes=axes)
+        if self.graph is None:
+            return dict(enumerate(found, 1))
+        if not 1 <= self.graph <= len(found):
+            held = "one graph" if len(found) == 1 else f"graphs 1 to {len(found)}"
+            raise BadInput(f"{self.name}: there is no graph {self.graph}. It holds {held}.")
+        return {self.graph: found[self.graph - 1]}
+
+    def load(self) -> Workload:
+        """The graph asked for, or the first."""
+        graph, *others = self.graphs().values()
+        choice = [f"This is graph 1 of {1 + len(others)}. Pass --graph for another."] if others else []
+        return self.bind(graph, *choice)
+
+    def bind(self, graph: Graph, *notes: str) -> Workload:
+        """Allocates the weights. A built-in model draws inputs of any batch size, a dump those it was read for."""
+        _require_device(graph.device)
+        if graph.device.type == "cpu":
+            snapshot = bytes_of([weight.example for weight in graph.with_role("weight")])
+            require_memory(graph.memory + snapshot, f"{graph.where}: PyTorch's run and a compiled copy")
+        if self.built_in:
+            # A weight that wants gradients sends some operators down slower paths, even under no_grad.
+            model = MODELS[self.name].build(self._config).requires_grad_(False).to(graph.device)
+            return Workload(model, graph.device, partial(self._draw, graph.device), graph.batch)
+        model, _ = graph.as_model()
+        return Workload(model, graph.device, lambda _, seed: graph.inputs(seed), graph.batch, (*notes, *graph.notes))
+
+    @property
+    def _config(self) -> Any:
+        return MODELS[self.name].PRESETS[self.preset or "dump"]
+
+    def _draw(self, device: torch.device, batch: int | None, seed: int) -> Inputs:
+        inputs = MODELS[self.name].example_inputs(self._config, batch, seed)
+        return inputs if device.type == "cpu" else tree_map_only(Tensor, lambda x: x.to(device), inputs)
+
+    def _sketch(self) -> Graph:
+        """A built-in model traced on shapes alone, so that it is sized and summarized as a dump is."""
+        device, batch = _parse_device(self.device or "cpu"), self.batch or self._config.batch
+        with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+            model, inputs = MODELS[self.name].build(self._config), self._draw(torch.device("cpu"), batch, 0)
+        program = torch.export.export(model, inputs)
+        if any(program.graph_module.children()):  # Regions, such as autocast's, whose operators would go uncounted.
+            program = program.run_decompositions({})
+        taken = program.graph_signature.user_inputs
+        operands = [
+            Operand(node.name, "input" if node.name in taken else "weight", node.name in taken, node.meta["val"])
+            for node in program.graph.find_nodes(op="placeholder")
+        ]
+        return Graph(self.name, "built-in model", device, batch, operands, [], program.graph)
+
+
+def _parse_device(name: str) -> torch.device:
+    try:
+        return torch.device(name)
+    except RuntimeError:
+        raise BadInput(f"{name!r} is not a device. Pass --device cpu or --device cuda.") from None
+
+
+def _require_device(device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise BadInput(f"Nothing can be checked or timed on {device}. Pass --device cpu or --device cuda.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        found = f"only {torch.cuda.device_count()}" if torch.cuda.device_count() else "no"
+        raise BadInput(f"{device} is needed, but PyTorch finds {found} GPU here. Pass --device cpu.")
