@@ -133,7 +133,7 @@ def each_line(change):
 
 def _among_prose(text):
     numbers = "\n".join(map(str, range(1, 40)))
-    source = "class Net(torch.nn.Module):\n    def forward(self, x):\n        if x.sum() > 0:\n            print(x)\n        return x"
+    source = "class Net(torch.nn.Module):\n  def forward(self, x):\n    if x.any():\n      print(x)\n    return x"
     return f"It's slow (see below\n{source}\nRaw\n{numbers}\n{text}\nSign up for free, it's \"easy\nreturn to top"
 
 

@@ -71,6 +71,7 @@ def test_a_wrong_annotation_is_reported_with_its_line(read, annotation, complain
         ("graph(%x : Float(2)):\n  %1 : Float(2) = onnx::Relu(%x)\n  return (%1)", "ONNX.*export"),
         ("opcode    name  target  args  kwargs\n-----  ----\nplaceholder x x () {}", "print_tabular.*print_readable"),
         ("exported_program = torch.export.load('exported_program.pt2')", "AOTInductor"),
+        (written(f"{X}, x", "return (x,)"), "two arguments are called `x`"),  # Found by fuzzing.
         (written(X, "y = x + 1"), "cut off before its `return`"),
         (written(X, "y = torch.ops.mylib.fused.default(x)", "return (y,)"), "no output can be computed.*mylib.fused"),
         ("graph(%x : Float(2)):\n%1 : Tensor = g::A(%x)\nreturn (%1)\nwith g::A = graph(%x : Tensor):\n"
@@ -86,6 +87,16 @@ def test_a_graph_too_large_for_the_machine_is_read_but_not_allocated(read):
     (graph,) = read(written('x: "f32[1000000000, 100000]"', "return (x.relu(),)"))
     with pytest.raises(BadInput, match=r"needs .* GiB.*--batch"):
         graph.as_model()
+
+
+def test_tuples_that_double_at_every_line(read):
+    with pytest.raises(BadInput, match="at most 100,000 values"):
+        read(written(X, "a = ()", *["a = (a, a)"] * 60, "return (x, a)"))
+
+
+def test_a_wrong_size_is_reported_with_its_line(read):
+    with pytest.raises(BadInput, match=r":3: .*Sym\(2\*s0\).*give 12"):
+        read(written('x: "f32[s0, 3]"', 'n: "Sym(2*s0)" = aten.sym_numel.default(x)', "return (x * n,)"), batch=4)
 
 
 def test_a_file_past_the_limit(read, monkeypatch):
@@ -132,6 +143,12 @@ def test_lost_values_spoil_only_what_depends_on_them(read):
     assert torch.equal(kept, x + 1) and lost == [None] * 3
     notes = "\n".join(graph.notes)
     assert all(f"Output {index}" in notes for index in (1, 2, 3)) and "all_reduce" in notes
+
+
+def test_a_constant_of_unknown_shape_loses_only_its_outputs(read):
+    (graph,) = read(written(X, "c = self._tensor_constant0", "return (x * 2, x[c].sum(), c)"))
+    assert [output is None for output in graph.module(*graph.arguments())] == [False, True, True]
+    assert any("Output 1, 2" in note and "_tensor_constant0" in note for note in graph.notes)
 
 
 def test_a_failing_assertion_of_the_graph(read):

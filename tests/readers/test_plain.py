@@ -9,7 +9,10 @@ from torch.nn import functional
 
 from rowforge.core.errors import BadInput
 
-quantized, mkldnn, onednn = torch.ops.quantized_decomposed, torch.ops.mkldnn, torch.ops.onednn
+quantized = torch.ops.quantized_decomposed
+LINEAR = "torch.ops.onednn.qlinear_prepack(b, [3, 4]), c, d"
+CONVOLUTION = "torch.ops.onednn.qconv_prepack(b, c, 0.1, 3, [1, 1], [1, 1], [1, 1], 1, [3, 4, 4, 4]), c, d"
+MATRICES = [(3, 4), (5, 4)]
 
 
 def assert_reads_as(read, call, *arguments, tolerance=1e-5):
@@ -40,12 +43,21 @@ def test_mkldnn(read, call, shapes):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_onednn(read):
+@pytest.mark.parametrize(
+    ("call", "shapes"),
+    [
+        (f"qlinear_pointwise.default(a, 0.1, 3, {LINEAR}, None, 1.0, 0, torch.float32, 'relu', [], '')", MATRICES),
+        (f"qlinear_pointwise.binary(a, 0.1, 3, {LINEAR}, c.repeat(3, 1), c, 1.0, 0, torch.float32, 1.0, 0, "
+         "'add', 1.0, 'relu', [], '')", MATRICES),
+        (f"qconv_pointwise.default(a, 0.1, 3, {CONVOLUTION}, None, [1, 1], [1, 1], [1, 1], 1, 1.0, 0, torch.float32, "
+         "'none', [], '')", [(3, 4, 4, 4), (5, 4, 3, 3)]),
+    ],
+)  # fmt: skip
+def test_onednn(read, call, shapes):
     torch.manual_seed(0)
-    packed = "torch.ops.onednn.qlinear_prepack(b, [3, 4])"
-    call = f"torch.ops.onednn.qlinear_pointwise.default(a, 0.1, 3, {packed}, c, d, None, 1.0, 0, torch.float32, 'relu', [], '')"
-    x, weight = torch.randint(100, (3, 4), dtype=torch.uint8), torch.randint(-60, 60, (5, 4), dtype=torch.int8)
-    assert_reads_as(read, call, x, weight, torch.rand(5) / 50, torch.zeros(5, dtype=torch.int64), tolerance=1e-4)
+    x, weight = torch.randint(100, shapes[0], dtype=torch.uint8), torch.randint(-60, 60, shapes[1], dtype=torch.int8)
+    scales, zeros = torch.rand(5) / 50, torch.zeros(5, dtype=torch.int64)
+    assert_reads_as(read, f"torch.ops.onednn.{call}", x, weight, scales, zeros, tolerance=1e-4)
 
 
 def test_quantization(read):

@@ -153,13 +153,15 @@ def test_a_node_list_needs_shapes(read):
 
 def test_symbolic_sizes(read):
     model, inputs = ranker()
-    shapes = ({0: torch.export.Dim("b")}, {0: torch.export.Dim("n")}, {0: torch.export.Dim.DYNAMIC})
+    shapes = ({0: torch.export.Dim("b", max=99)}, {0: torch.export.Dim("n")}, {0: torch.export.Dim.DYNAMIC})
     program = torch.export.export(model, inputs, dynamic_shapes=shapes)
     symbols = [str(node.meta["val"].shape[0]) for node in program.graph.find_nodes(op="placeholder")[-3:]]
     with pytest.raises(BadInput, match=rf"pasted.txt:3: `{symbols[0]}` is a symbolic size.*--size {symbols[0]}=64"):
         read(str(program))
     sizes = dict(zip(symbols, (9, 30, 9), strict=True))
     (graph,) = read(str(program), sizes=sizes, weights=model.state_dict())
+    with pytest.raises(BadInput, match="exported for sizes"):
+        read(str(program), sizes=dict.fromkeys(symbols, 100))
     bound, inputs = graph.as_model()
     assert inputs[1].shape == (30,)
     torch.testing.assert_close(bound(*inputs), model(*inputs))
@@ -183,3 +185,41 @@ def test_real_logs_and_structured_traces(read, tmp_path):
         assert len(graphs) == 4  # Dynamo's, joint, forward and backward.
         shapes = [graph.module(*graph.arguments())[0].shape for graph in graphs]
         assert shapes == [(5, 2), (5, 2), (5, 2), (8, 4)]
+    assert [graph.batch for graph in rowforge.read(trace)] == [6] * 4  # The trace logs what each symbol stood for.
+
+
+GUARDED = """
+[DUMP profiling_graph_executor_impl.cpp:667] graph(%x : Tensor):
+[DUMP profiling_graph_executor_impl.cpp:667]   %1 : Float(3, 2), %2 : bool = prim::TypeCheck[types=[Float(3, 2)]](%x)
+  %3 : Tensor = prim::If(%2)
+    block0():
+      %4 : Float(3, 2, strides=[2, 1], requires_grad=0, device=cpu) = prim::TensorExprGroup_0(%1)
+      -> (%4)
+    block1():
+      %5 : Function = prim::Constant[name="fallback_function", fallback=1]()
+      %6 : Tensor = prim::CallFunction(%5, %x)
+      -> (%6)
+  return (%3)
+with prim::TensorExprGroup_0 = graph(%x : Float(3, 2, strides=[2, 1], requires_grad=0, device=cpu)):
+  %1 : Float(2, strides=[1], requires_grad=0, device=cpu) = prim::Constant[value= 1.5000 -2.0000 [ CPUFloatType{2} ]]()
+  %2 : Float(3, 2, strides=[2, 1], requires_grad=0, device=cpu) = aten::mul(%x, %1)
+  return (%2)
+"""
+
+
+def test_a_fusion_group_behind_its_guard(read):
+    (graph,) = read(GUARDED)
+    (x,) = graph.arguments()
+    assert x.shape == (3, 2) and torch.equal(graph.module(x), x * torch.tensor([1.5, -2]))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_trace_that_only_calls_its_submodules_says_what_to_print(read):
+    with pytest.raises(BadInput, match="inlined_graph"):
+        read(str(torch.jit.trace(nn.Sequential(nn.Linear(2, 2)), torch.ones(3, 2)).graph))
+
+
+def test_a_backward_graph_is_rebatched_along_its_gradients(read):
+    signature = 'relu: "f32[4, 4]", t: "f32[4, 4]", tangents_1: "f32[4, 4]"'
+    (graph,) = read(printing.written(signature, "return (tangents_1 @ t, tangents_1.t() @ relu)"), batch=7)
+    assert [x.shape for x in graph.arguments()] == [(7, 4), (4, 4), (7, 4)]

@@ -13,7 +13,6 @@ from rowforge.readers.batch import ADVICE, Batch, Follower, NoBatchAxis
 from rowforge.readers.given import Given, key
 from rowforge.readers.graph import Graph, Operand
 from rowforge.readers.listing import BadLine, Listing, TensorType, few
-from rowforge.readers.recorder import identifier
 from rowforge.readers.stand_ins import Needs, recipe
 from rowforge.readers.trace import Traced, trace
 from rowforge.readers.values import Slot
@@ -29,13 +28,12 @@ class Options:
 
 def build(listing: Listing, source: str, options: Options) -> Graph:
     sizes = {**listing.sizes, **options.given.numbers}
-    symbol = None if options.batch_axes or not options.batch else _batch_symbol(listing)
-    if symbol and sizes.setdefault(symbol, options.batch) != options.batch:  # type: ignore[arg-type]
-        if symbol in options.given.numbers:
-            raise BadLine(listing.line, f"`{symbol}` is the batch size, and --size and --batch disagree about it.")
-        sizes[symbol] = options.batch  # type: ignore[assignment]
+    symbol = None if options.batch_axes or not options.batch else _batch_symbol(listing, options.given)
+    if symbol and options.batch:
+        sizes[symbol] = options.batch
+    _check_ranges(listing, sizes)
     traced = trace(listing, options.given, sizes)
-    notes = list(traced.notes)
+    notes = [*traced.notes, *([f"`{symbol}` is taken to be the batch size."] if symbol else [])]
     with torch.inference_mode():
         needs = Needs(traced.graph)
         by_use = _weights(traced.slots, needs)
@@ -58,11 +56,18 @@ def build(listing: Listing, source: str, options: Options) -> Graph:
     return Graph(f"{source}:{listing.line}", listing.form, device, rows, operands, notes, traced.graph)
 
 
-def _batch_symbol(listing: Listing) -> str | None:
+def _batch_symbol(listing: Listing, given: Given) -> str | None:
     """The one symbol that leads every argument whose leading size is symbolic."""
     shapes = [x.annotation.shape for x in listing.arguments if isinstance(x.annotation, TensorType)]
     leading = {shape[0] for shape in shapes if shape and isinstance(shape[0], str) and shape[0].isidentifier()}
-    return str(leading.pop()) if len(leading) == 1 else None
+    return str(leading.pop()) if len(leading) == 1 and leading.isdisjoint(given.numbers) else None
+
+
+def _check_ranges(listing: Listing, sizes: dict[str, Any]) -> None:
+    for symbol, (low, high) in listing.ranges.items():
+        # Export assumes at least 2, but lets 0 and 1 through.
+        if symbol in sizes and not (low if low > 2 else 0) <= sizes[symbol] <= high:
+            raise BadLine(listing.line, f"`{symbol}` was exported for sizes from {low} to {high}, not {sizes[symbol]}.")
 
 
 def _is_backward(slots: list[Slot]) -> bool:
@@ -148,11 +153,10 @@ def _in_order(slots: list[Slot], listing: Listing) -> list[Slot]:
 
 
 def _operand(slot: Slot, is_input: bool, needs: Needs, axes: dict[fx.Node, int], given: Given) -> Operand:
-    if slot.node is None:
-        return Operand(identifier(slot.name), "unused", slot.is_argument, None)
+    assert slot.node
     name, example = slot.node.name, slot.node.meta["val"]
     if not isinstance(example, Tensor):
-        return Operand(name, "number", slot.is_argument, example)
+        return Operand(name, "unused" if example is None else "number", slot.is_argument, example)
     load = None
     if supplied := given.value_name(slot):
         found, load = given.values[supplied].type, given.values[supplied].load

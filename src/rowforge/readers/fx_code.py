@@ -15,6 +15,8 @@ _CLASS = re.compile(r"\bclass ([\w<>.]{1,200})\(torch\.nn\.Module\):")
 _BODY = re.compile(r"^(?:\w+(?:: [^=]*)? = .*[^,]$|return\b|def |class )")
 _UNQUOTED_SCALAR = re.compile(r": (\w+\[\])(?= =|;|$)")  # Older releases print `f32[]`, which isn't Python.
 _PARAMETER = re.compile(r"\*{0,2}([^\W\d]\w*) ?(?:: ?([^=]*))?(?:=.*)?")
+_RANGE = re.compile(r"\b(s\d+): VR\[(\d{1,18}), (?:(\d{1,18})|int_oo)\]")
+_TRACED_SYMBOL = re.compile(r'\{"create_symbol": \{"symbol": "(s\d+)", "val": "(\d{1,18})"')
 _SIGNATURE_ENTRY = re.compile(r"(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR|USER_INPUT)(?: target='([^']*)')?")
 _OLD_SIGNATURE_ENTRY = re.compile(
     r"InputKind\.(\w+): \d+>, arg=TensorArgument\(name='(\w+)'\), target=(?:'([^']*)'|None)"
@@ -25,11 +27,13 @@ def read(lines: list[Line]) -> list[Listing]:
     starts = [at for at, line in enumerate(lines) if _FORWARD.match(line.text)]
     graphs: list[Listing] = []
     enclosing: list[tuple[Listing, set[str]]] = []  # With the attributes that each one uses.
+    hints: dict[str, int] = {}  # A structured trace logs the size that each symbol was traced at.
     end = 0
     for start, following in zip(starts, [*starts[1:], len(lines)], strict=False):
         before = lines[end:start]
         body = lines[start:following]
         names = [match[1] for line in before if (match := _CLASS.search(line.text))]
+        hints.update({match[1]: int(match[2]) for line in before if (match := _TRACED_SYMBOL.match(line.text))})
         if _is_source_code(before, body):
             end = start
             continue
@@ -42,6 +46,7 @@ def read(lines: list[Line]) -> list[Listing]:
             enclosing[-1][0].bodies[names[-1]] = listing
         else:
             graphs.append(listing)
+            listing.sizes.update(hints)
             repro.read_preamble(before, listing)
         used = {leaf.name for step in listing.steps for leaf in leaves(step.args) if isinstance(leaf, Attribute)}
         enclosing.append((listing, used))
@@ -159,6 +164,8 @@ def _read_signature(lines: list[Line], listing: Listing) -> None:
     for line in lines:
         if match := _SIGNATURE_ENTRY.match(line.text):
             entries[match[1]] = match[2], match[3]
+        elif line.text.startswith("Range constraints:"):
+            listing.ranges = {s: (int(low), float(high or "inf")) for s, low, high in _RANGE.findall(line.text)}
         elif line.text.startswith("Graph signature:"):
             entries.update({name: (kind, path) for kind, name, path in _OLD_SIGNATURE_ENTRY.findall(line.text)})
     if entries:

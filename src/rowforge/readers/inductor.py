@@ -44,7 +44,7 @@ def pool_with_offsets(x: Tensor, kernel: list[int], *options: Any) -> tuple[Tens
     stride, padding, dilation, _ = options
     pool = aten.max_pool2d_with_indices if len(kernel) == 2 else aten.max_pool3d_with_indices
     values, rest = pool.default(x, kernel, *options)
-    offsets, place = 0, 1
+    offsets, place = torch.zeros_like(rest), 1
     for axis in range(-1, -len(kernel) - 1, -1):
         position, rest = rest % x.shape[axis], rest // x.shape[axis]
         offsets = offsets + (position - _window_starts(values, axis, stride, padding)) // dilation[axis] * place
@@ -54,7 +54,8 @@ def pool_with_offsets(x: Tensor, kernel: list[int], *options: Any) -> tuple[Tens
 
 def offsets_to_indices(offsets: Tensor, kernel: list[int], sizes: list[int], *options: list[int]) -> Any:
     stride, padding, dilation = options
-    rest, indices, place = offsets.long(), 0, 1
+    rest = offsets.long()
+    indices, place = torch.zeros_like(rest), 1
     for axis in range(-1, -len(kernel) - 1, -1):
         step, rest = rest % kernel[axis], rest // kernel[axis]
         position = _window_starts(offsets, axis, stride, padding) + step * dilation[axis]

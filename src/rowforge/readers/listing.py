@@ -8,6 +8,9 @@ import torch
 
 from rowforge.core.errors import BadInput
 
+MAX_STEPS = 250_000
+MAX_OPERANDS = 100_000
+
 Size = int | str  # A string is an expression in symbolic sizes.
 
 
@@ -85,6 +88,7 @@ class Listing:
     layers: dict[str, Step] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     signature: dict[str, str | None] = field(default_factory=dict)  # Names in the state dict; None for an input.
+    ranges: dict[str, tuple[int, float]] = field(default_factory=dict)
     autocast: bool = False
     notes: list[str] = field(default_factory=list)
 
@@ -105,6 +109,19 @@ def leaves(value: Any) -> Iterator[Any]:
     found: list[Any] = []
     map_leaves(found.append, value)
     return iter(found)
+
+
+def check_extent(value: Any, line: int) -> None:
+    """Tuples that hold each other can stand for far more values than the text has characters."""
+    pending, count = [value], 0
+    while pending:
+        if isinstance(item := pending.pop(), list | tuple | dict | slice):
+            members: Any = item.values() if isinstance(item, dict) else item
+            members = (item.start, item.stop, item.step) if isinstance(item, slice) else members
+            count += len(members)
+            if count > MAX_OPERANDS:
+                raise BadLine(line, f"an operator may take at most {MAX_OPERANDS:,} values.")
+            pending += members
 
 
 def few(names: list[str], shown: int = 4) -> str:

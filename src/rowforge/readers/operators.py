@@ -1,5 +1,6 @@
 """The list of what a dump may call. A name is looked up here, never imported or evaluated."""
 
+import inspect
 import math
 import operator
 import re
@@ -31,7 +32,26 @@ _NAMESPACES = {
     "torch.special": torch.special,
     **BUILT_IN_FUNCTIONS,
 }
-_PYTHON_METHODS = {"float", "double", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool", "ndimension"}
+_PYTHON_METHODS = {
+    "size",
+    "dim",
+    "numel",
+    "nelement",
+    "stride",
+    "storage_offset",
+    "element_size",
+    "float",
+    "double",
+    "half",
+    "bfloat16",
+    "long",
+    "int",
+    "short",
+    "char",
+    "byte",
+    "bool",
+    "ndimension",
+}
 _PROPERTIES = {"T", "mT", "H", "mH", "shape", "dtype", "device", "ndim", "real", "imag", "data", "values", "indices"}
 LAYERS = re.compile(
     r"Linear|Conv(Transpose)?[123]d|(Batch|Instance)Norm[123]d|(Layer|Group|RMS)Norm|Embedding|Dropout|Identity|Flatten"
@@ -160,18 +180,17 @@ def find(path: str) -> Function | None:
         raise Foreign  # A function of the compiler that stands for a pattern it matched.
     if "::" in path or path.startswith("torch.ops."):
         return _operator(path)
-    home, _, name = path.rpartition(".")
+    home, _, name = path.replace("torch.Tensor.", "Tensor.").rpartition(".")
+    if home == "Tensor" and name.startswith("__"):
+        return _FUNCTIONS.get(f"operator.{name.strip('_')}")
     function = getattr(Tensor if home == "Tensor" else _NAMESPACES.get(home), name, None)
     if not callable(function) or name.startswith("__") or _FORBIDDEN.match(name):
         return None
     if home == "Tensor" and name in _PYTHON_METHODS:
         return function
-    if home == "Tensor" and name in ("size", "dim", "numel", "stride", "storage_offset"):
-        return function
-    if home == "torch.nn.functional" and name[0] != "_" and function.__module__ == home:
-        return function
-    packets = (_packet("aten", prefix + name) for prefix in ("", home.removeprefix("torch.") + "_"))
-    return function if any(map(_overloads, packets)) else None
+    if home in ("torch.nn.functional", "torch.functional") and inspect.isfunction(function):
+        return function if name[0] != "_" and function.__module__ == home else None
+    return function if _overloads(_packet("aten", getattr(function, "__name__", name))) else None
 
 
 def _packet(namespace: str, name: str) -> OpOverloadPacket | None:
@@ -203,7 +222,8 @@ def _call_any(overloads: list[OpOverload], *args: Any, **kwargs: Any) -> Any:
 def _call_in_order(name: str, overloads: list[OpOverload], *args: Any) -> Any:
     """TorchScript passes every argument by position, and names no overload."""
     if name in _ON_NUMBERS and not any(isinstance(arg, Tensor) for arg in args):
-        return _FUNCTIONS[f"operator.{_ON_NUMBERS[name]}"](*args[:2])
+        rounds = name == "div" and args[2:] in (("floor",), ("trunc",))
+        return _FUNCTIONS["operator.floordiv" if rounds else f"operator.{_ON_NUMBERS[name]}"](*args[:2])
     calls: list[Function] = []
     for op in sorted(overloads, key=lambda op: len(schema(op).arguments)):
         parameters = schema(op).arguments

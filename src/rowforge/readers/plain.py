@@ -19,6 +19,7 @@ PLAIN: dict[str, Callable[..., Any]] = {
     "mkl._mkl_reorder_linear_weight": lambda weight, *_: weight,
     "mkldnn._reorder_linear_weight": lambda weight, *_: weight,
     "mkldnn._reorder_convolution_weight": lambda weight, *_: weight,
+    "onednn.qconv_prepack": lambda weight, *_: weight,
     "onednn.qlinear_prepack": lambda weight, *_: weight.t(),
 }
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
@@ -76,6 +77,11 @@ def fused_convolution(x: Tensor, *rest: Any) -> Tensor:
     return _activate(y, *tail)
 
 
+@plain("mkldnn._convolution_pointwise_")
+def fused_convolution_into(other: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    return other.copy_(fused_convolution(x, other, *rest))
+
+
 @plain("quantized_decomposed.quantize_per_tensor")
 def quantize(x: Tensor, scale: Any, zero: Any, low: int, high: int, dtype: torch.dtype) -> Tensor:
     steps = torch.round(x.float() * (1.0 / scale))
@@ -109,15 +115,31 @@ def dequantize_channels(x: Tensor, scales: Tensor, zeros: Tensor | None, axis: i
 
 @plain("onednn.qlinear_pointwise")
 def quantized_linear(
-    x: Tensor, x_scale: Any, x_zero: Any, packed: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None,
-    scale: float, zero: int, dtype: torch.dtype | None, *activation: Any,
-) -> Tensor:  # fmt: skip
-    y = dequantize(x, x_scale, x_zero) @ dequantize_channels(packed, scales, zeros, 1)
-    y = _activate(y if bias is None else y + bias, *activation)
-    if dtype is not None and dtype.is_floating_point:
-        return y.to(dtype)
-    limits = torch.iinfo(dtype or x.dtype)
-    return quantize(y, scale, zero, limits.min, limits.max, dtype or x.dtype)
+    x: Tensor, scale: Any, zero: Any, packed: Tensor, scales: Tensor, zeros: Any, *rest: Any
+) -> Tensor:
+    other, (bias, *tail) = (rest[0], rest[1:]) if len(rest) == 12 else (None, rest)
+    y = dequantize(x, scale, zero) @ dequantize_channels(packed, scales, zeros, 1)
+    return _finish(y if bias is None else y + bias, other, x.dtype, *tail)
+
+
+@plain("onednn.qconv_pointwise", "onednn.qconv2d_pointwise")
+def quantized_convolution(
+    x: Tensor, scale: Any, zero: Any, weight: Tensor, scales: Tensor, zeros: Any, *rest: Any
+) -> Tensor:
+    other, (bias, stride, padding, dilation, groups, *tail) = (rest[0], rest[1:]) if len(rest) == 16 else (None, rest)
+    real = dequantize(x, scale, zero), dequantize_channels(weight, scales, zeros, 0)
+    y = torch.convolution(*real, bias, stride, padding, dilation, False, [0] * len(stride), groups)
+    return _finish(y, other, x.dtype, *tail)
+
+
+def _finish(y: Tensor, other: Any, usual: torch.dtype, scale: float, zero: int, dtype: Any, *tail: Any) -> Tensor:
+    """What oneDNN fuses after a quantized product: a second operand, an activation and requantization."""
+    if other is not None:
+        y = _COMBINATIONS[tail[2]](y, other if other.is_floating_point() else dequantize(other, tail[0], tail[1]))
+    y, dtype = _activate(y, *tail[-3:]), dtype or usual
+    if dtype.is_floating_point:
+        return y if y.dtype == dtype else y.to(dtype)
+    return quantize(y, scale, zero, torch.iinfo(dtype).min, torch.iinfo(dtype).max, dtype)
 
 
 @plain("ipex.merged_bags")

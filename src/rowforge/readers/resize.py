@@ -1,5 +1,6 @@
 """Frees a graph from its printed batch size: sizes that were spelt out are read from the inputs instead."""
 
+import math
 import operator
 from typing import Any
 
@@ -94,6 +95,8 @@ def resize(graph: fx.Graph, batch: Batch, rows: int) -> None:
     stale: set[fx.Node] = set()
     for node in graph.nodes:
         expected = tuple(sizes.get((node, axis), size) for axis, size in enumerate(nodes.shape(node)))
+        if math.prod(expected) >= 2**58:
+            raise NoBatchAxis(f"`{node.name}` can't be addressed at a batch of {rows}. Pass a smaller --batch.")
         if node.op == "placeholder" and node in changed:
             node.meta["val"] = blank(expected, node.meta["val"].dtype)
         elif node.op == "call_function" and not stale.isdisjoint(node.all_input_nodes):

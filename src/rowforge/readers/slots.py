@@ -12,7 +12,6 @@ from rowforge.readers.given import Given
 from rowforge.readers.listing import (
     Annotation,
     Argument,
-    Incomplete,
     Listing,
     NumberType,
     Step,
@@ -22,7 +21,7 @@ from rowforge.readers.listing import (
 )
 from rowforge.readers.private import unrecorded
 from rowforge.readers.recorder import Recorder, blank
-from rowforge.readers.values import Slot, is_unknown
+from rowforge.readers.values import Slot
 
 _LIFTED_STATE = re.compile(r"(?i)^[lg]_\w*(?:parameters|buffers)_")
 
@@ -71,6 +70,8 @@ class Slots:
             return slot
         if annotation is not None:
             slot.dtype = annotation.dtype
+            if slot.is_weight is None and any(isinstance(size, str) for size in annotation.shape or ()):
+                slot.is_weight = False
             self.devices += [annotation.device] if annotation.device else []
         if annotation is None or annotation.shape is None:
             annotation = self.given.type_of(slot)
@@ -94,12 +95,6 @@ class Slots:
                     proposal.slot, blank(proposal.shape, proposal.slot.dtype or proposal.dtype or usual)
                 )
                 self._inferred[proposal.guess].append(proposal.slot)
-        for slot in filter(is_unknown, leaves((args, kwargs))):
-            if slot.example is None:
-                advice = f"Pass --size '{slot.name}=f32[8,16]' with its real type, or supply it with --weights."
-                raise Incomplete(
-                    step.line, f"the shape of `{slot.name}` isn't printed, and its use doesn't show it. {advice}"
-                )
 
     def notes(self) -> list[str]:
         return [

@@ -1,6 +1,5 @@
 """Reads TorchScript IR. Fusion groups are inlined, and quantized tensors become integers with explicit scales."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,11 +7,21 @@ from typing import Any
 import torch
 
 from rowforge.readers import torchscript_text as syntax
-from rowforge.readers.listing import Argument, Attribute, BadLine, Listing, NumberType, Ref, Step, TensorType
+from rowforge.readers.listing import (
+    MAX_STEPS,
+    Argument,
+    Attribute,
+    BadLine,
+    Listing,
+    NumberType,
+    Ref,
+    Step,
+    TensorType,
+    check_extent,
+)
 from rowforge.readers.text import MAX_NESTING, Line
 from rowforge.readers.torchscript_text import NOT_PRINTED, Block, Node
 
-MAX_NODES = 1_000_000
 _QUANTIZED = "torch.ops.quantized_decomposed."
 _INTEGER_TYPES = {12: torch.int8, 13: torch.uint8, 14: torch.int32}  # By the code of the quantized type.
 _SAME_VALUE = ("prim::NumToTensor", "aten::Int", "aten::Float", "aten::Bool", "aten::ScalarImplicit", "prim::profile")
@@ -20,6 +29,13 @@ _SAME_VALUE = ("prim::NumToTensor", "aten::Int", "aten::Float", "aten::Bool", "a
 
 def read(lines: list[Line]) -> list[Listing]:
     return [_Reader(groups, Listing(block.line, "TorchScript")).read(block) for block, groups in syntax.graphs(lines)]
+
+
+def _branch(node: Node, args: list[Any]) -> Block:
+    """The optimizer puts each fusion group behind a guard, whose outcome is known."""
+    if node.op == "prim::If" and len(node.blocks) == 2 and args in ([True], [False]):
+        return node.blocks[not args[0]]
+    raise BadLine(node.line, f"{node.op} is control flow. Print the graph of torch.jit.trace or torch.export instead.")
 
 
 @dataclass
@@ -45,7 +61,9 @@ class _Reader:
     def _argument(self, name: str, kind: str, line: int) -> Any:
         if kind.startswith("__torch__"):
             return Attribute("")
-        name = re.sub(r"\.1$", "", name)
+        name = name.removesuffix(".1")
+        while Ref(name) in self.declared:
+            name += "_"
         if members := syntax.tuple_members(Line(line, kind)):
             return [self._argument(f"{name}_{index}", member, line) for index, member in enumerate(members)]
         annotation = NumberType(name) if kind in ("int", "float") else syntax.tensor_type(Line(line, kind))
@@ -59,7 +77,9 @@ class _Reader:
         values = {name: value for (name, _), value in zip(block.inputs, inputs, strict=True)}
         for (_, kind), value in zip(block.inputs, inputs, strict=True):
             self._annotate(value, kind, block.line)
+        return self._nodes(block, values, depth)
 
+    def _nodes(self, block: Block, values: dict[str, Any], depth: int) -> list[Any]:
         def look_up(names: list[str], line: int) -> list[Any]:
             if unknown := [name for name in names if name not in values]:
                 raise BadLine(line, f"`%{unknown[0]}` is used, but never defined.")
@@ -67,9 +87,15 @@ class _Reader:
 
         for node in block.nodes:
             self.nodes += 1
-            if self.nodes > MAX_NODES:
-                raise BadLine(node.line, f"a graph may have at most {MAX_NODES:,} nodes.")
-            results = self._node(node, look_up(node.inputs, node.line), depth)
+            if self.nodes > MAX_STEPS:
+                raise BadLine(node.line, f"a graph may have at most {MAX_STEPS:,} nodes.")
+            args = look_up(node.inputs, node.line)
+            if "Construct" in node.op:
+                check_extent(args, node.line)
+            if node.blocks:
+                results = self._nodes(_branch(node, args), values, depth + 1)
+            else:
+                results = self._node(node, args, depth)
             if len(results) != len(node.outputs):
                 raise BadLine(node.line, f"{node.op} gives {len(results)} values, not {len(node.outputs)}.")
             for (name, kind), result in zip(node.outputs, results, strict=True):
@@ -114,6 +140,8 @@ class _Reader:
                 return [Attribute(f"{owner}.{node.attributes.get('name', '').strip(chr(34))}".lstrip("."))]
             case "prim::CallMethod", _:
                 args = [self._emit(line, "call", *args)]
+            case op, _ if op.endswith(("Check", "Guard")):  # The shapes that it checks for are the ones used here.
+                return [*args, True][-count:]
             case "prim::ListConstruct", _:
                 return [args]
             case "prim::TupleConstruct", _:
@@ -155,6 +183,8 @@ class _Reader:
             return value
         if isinstance(value, int | float) and (printed is None or printed.dtype in (torch.int64, torch.float64)):
             return value  # Tracing wraps Python's numbers in tensors.
+        if isinstance(value, list) and any(isinstance(number, float) for number in value):
+            self._note("Small constants are printed to about five digits, and are used as printed.")
         return self._constant(name, node.line, printed, None if value is NOT_PRINTED else value)
 
     def _dequantize(self, node: Node, x: Any) -> Ref:

@@ -8,7 +8,7 @@ import torch
 
 from rowforge.readers import annotations
 from rowforge.readers.listing import BadLine, TensorType
-from rowforge.readers.text import Line, punctuation, split_commas, statement
+from rowforge.readers.text import MAX_NESTING, Line, punctuation, split_commas, statement
 
 NOT_PRINTED = "<not printed>"
 _DTYPES = {
@@ -28,6 +28,7 @@ class Node:
     op: str
     attributes: dict[str, str]
     inputs: list[str]
+    blocks: list["Block"] = field(default_factory=list)
 
 
 @dataclass
@@ -62,12 +63,21 @@ def _block(lines: list[Line], at: int) -> tuple[Block, int]:
     if not header.text.endswith("):"):
         raise BadLine(header.number, "the graph's inputs are cut off, and nothing else gives their order.")
     block = Block(header.number, _typed_names(Line(header.number, header.text.partition("graph(")[2][:-2])))
+    return block, _fill(block, lines, at, depth=0)
+
+
+def _fill(block: Block, lines: list[Line], at: int, depth: int) -> int:
+    if depth > MAX_NESTING:
+        raise BadLine(block.line, f"blocks may nest at most {MAX_NESTING} deep.")
     while at < len(lines):
         line, at = statement(lines, at, stop=_STARTS_NODE)
-        if line.text.startswith("return"):
+        if line.text.startswith("->" if depth else "return"):
             block.results, block.last_line = re.findall(r"%([\w.]+)", line.text), line.number
-            return block, at
-        if line.text:
+            return at
+        if re.match(r"block\d+\(", line.text) and block.nodes:
+            block.nodes[-1].blocks.append(inner := Block(line.number, []))
+            at = _fill(inner, lines, at, depth + 1)
+        elif line.text:
             block.nodes.append(_node(line))
     raise BadLine(lines[-1].number, f"the graph that starts on line {block.line} is cut off before its `return`.")
 
@@ -75,8 +85,6 @@ def _block(lines: list[Line], at: int) -> tuple[Block, int]:
 def _node(line: Line) -> Node:
     if not (match := _NODE.match(line.text)):
         raise BadLine(line.number, f"`{line.text[:80]}` isn't a TorchScript node.")
-    if match[2] in ("prim::If", "prim::Loop"):
-        raise BadLine(line.number, f"{match[2]} is control flow. Print the graph of torch.jit.trace or torch.export.")
     rest = line.text[match.end() :]
     ends = [at for at, mark, depth in punctuation(Line(line.number, rest)) if mark in ")]" and depth == 0]
     attributes = {}

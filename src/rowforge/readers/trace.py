@@ -1,8 +1,8 @@
 """Runs a listing on meta tensors, which checks every annotation and leaves an ATen graph behind."""
 
+import contextlib
 import inspect
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.readers import annotations, operators
-from rowforge.readers.autocast import Autocast
+from rowforge.readers.constructs import Constructs
 from rowforge.readers.given import Given
 from rowforge.readers.listing import (
+    MAX_STEPS,
     Annotation,
     Argument,
     Attribute,
@@ -24,24 +25,24 @@ from rowforge.readers.listing import (
     Ref,
     Step,
     TensorType,
+    check_extent,
     few,
     leaves,
     map_leaves,
 )
 from rowforge.readers.plain import PLAIN
-from rowforge.readers.private import storage_id, unrecorded
+from rowforge.readers.private import storage_id
 from rowforge.readers.recorder import DataDependent, Recorder
-from rowforge.readers.slots import Slots, literal
-from rowforge.readers.values import META, Lost, Slot, is_unknown
+from rowforge.readers.slots import Slots
+from rowforge.readers.values import META, Lost, Slot, first_lost, is_unknown, lost_if_unknown
 
-MAX_STEPS = 1_000_000
 # The results of these after the first are working space, whose shape and dtype vary by device and release.
 _WORKING_SPACE = re.compile(r"embedding_bag|batch_norm(?!_backward)|_attention(_for_cpu)?$|_(layer|group|rms)_norm$")
 
 
 @dataclass(frozen=True)
 class Traced:
-    """Every slot that has a shape is a placeholder of `graph`, and every device in it is meta."""
+    """Every slot is a placeholder of `graph`, and every device in it is meta."""
 
     graph: fx.Graph
     slots: list[Slot]
@@ -82,30 +83,19 @@ class _Tracer:
         self.steps = 0
         self.spoiled: dict[int, Lost] = {}  # Storage that a lost value was written to.
         self.working_space: set[str] = set()
-        self.special: dict[str, Callable[..., Any]] = {
-            "call": self._layer,
-            "torch.tensor": self._tensor,
-            "torch.as_tensor": self._tensor,
-            "Tensor.new_tensor": lambda x, values, dtype=None, **_: self._tensor(values, dtype or x.dtype),
-            "torch.amp.autocast_mode._enter_autocast": self._enter_autocast,
-            "torch.amp.autocast_mode._exit_autocast": self._exit_autocast,
-            "higher_order.cond": self._cond,
-            "higher_order.wrap": self._inline,
-            "higher_order.tag_activation_checkpoint": self._inline,
-            "higher_order.invoke_subgraph": lambda body, _name, *args: self._inline(body, *args),
-            "higher_order.wrap_with_set_grad_enabled": lambda _enabled, *args: self._inline(*args),
-            "higher_order.wrap_with_autocast": self._with_autocast,
-        }
+        self.constructs = Constructs(self.slots, self.notes, lambda body, values: self._body(Scope(body, values)))
 
     def run(self) -> Traced:
         listing, graph = self.listing, self.recorder.graph
         scope = Scope(listing, {})
         for argument in listing.arguments:
             self.recorder.line = argument.line
+            if argument.name in scope.values:
+                raise BadLine(argument.line, f"two arguments are called `{argument.name}`.")
             scope.values[argument.name] = self.slots.argument(argument)
         if listing.autocast:
-            self._enter_autocast("cuda", torch.float16, self._printed_device().type == "cuda")
-        result = self._body(scope)
+            self.constructs.enter_autocast("cuda", torch.float16, self._printed_device().type == "cuda")
+        result = map_leaves(lambda x: lost_if_unknown(self._constant(x)), self._body(scope))
         self.doing = "returning"
         outputs = list(leaves(result))
         lost = {index: value.cause for index, value in enumerate(outputs) if isinstance(value, Lost)}
@@ -115,17 +105,17 @@ class _Tracer:
             indices = [str(index) for index in lost if lost[index] == cause]
             self.notes[f"Output {few(indices, 12)} (counted from 0) is None, for want of {cause}."] = None
         graph.output(map_leaves(lambda x: None if isinstance(x, Lost) else self.recorder.node(x), result))
+        for slot in self.slots.all:
+            if slot.node is None:
+                self.recorder.define(slot, None)
         graph.eliminate_dead_code()
         slots = [*self.slots.all, *self.recorder.literals]
-        if recovered := sum(slot.is_argument for slot in slots) - len(listing.arguments):
-            self.notes[
-                f"The signature is cut off after {len(listing.arguments)} arguments. The body names {recovered} more."
-            ] = None
+        notes, printed = list(self.notes), len(listing.arguments)
+        if recovered := sum(slot.is_argument for slot in slots) - printed:
+            notes.append(f"The signature is cut off after {printed} arguments. The body names {recovered} more.")
         if found := self.recorder.inferred_autocast:
-            self.notes[
-                f"The dtypes from line {found[0]} on show autocast to {found[1]}. Its casts are written out."
-            ] = None
-        return Traced(graph, slots, self._printed_device(), [*self.notes, *self.slots.notes()])
+            notes.append(f"The dtypes from line {found[0]} on show autocast to {found[1]}. Its casts are written out.")
+        return Traced(graph, slots, self._printed_device(), notes + self.slots.notes())
 
     def _printed_device(self) -> torch.device:
         return next(
@@ -145,13 +135,10 @@ class _Tracer:
             if self.steps > MAX_STEPS:
                 raise BadLine(step.line, f"a graph may run at most {MAX_STEPS:,} operators.")
             self.recorder.line, self.doing = step.line, f"`{step.op[:100]}`"
-            scope.values[step.name] = self._check(
-                step, self._step(step, scope, step.annotation or first_results.get(step.name))
-            )
+            value = self._step(step, scope, step.annotation or first_results.get(step.name))
+            scope.values[step.name] = self._check(step, value)
         self.recorder.line = scope.listing.last_line
-        result = self._resolve(scope.listing.result, scope)
-        self.slots.infer(Step(self.recorder.line, "", "return", ()), "return", None, result, {})
-        return result
+        return self._resolve(scope.listing.result, scope)
 
     def _resolve(self, value: Any, scope: Scope) -> Any:
         def resolve(leaf: Any) -> Any:
@@ -160,7 +147,7 @@ class _Tracer:
                     if not scope.listing.cut_off:
                         raise BadLine(self.recorder.line, f"`{leaf.name}` is used, but never defined.")
                     scope.values[leaf.name] = self.slots.argument(Argument(leaf.name, self.recorder.line))
-                return map_leaves(self._current, scope.values[leaf.name])
+                return scope.values[leaf.name]
             if isinstance(leaf, Attribute):
                 return scope.listing.bodies.get(leaf.name, leaf)
             if isinstance(leaf, str | torch.device) and (device := annotations.device(str(leaf))):
@@ -168,7 +155,9 @@ class _Tracer:
                 return device if "autocast" in self.doing else META
             return leaf
 
-        return map_leaves(resolve, value)
+        resolved = map_leaves(resolve, value)
+        check_extent(resolved, self.recorder.line)
+        return map_leaves(self._current, resolved)
 
     def _current(self, value: Any) -> Any:
         if isinstance(value, Slot) and value.example is not None:
@@ -177,13 +166,16 @@ class _Tracer:
 
     def _step(self, step: Step, scope: Scope, printed: Annotation) -> Any:
         op = operators.family(step.op)
+        match op, step.args:
+            case "operator.getitem", (Ref(name), int(index)) if isinstance(scope.values.get(name), list | tuple):
+                return scope.values[name][index]  # The other members may be many, or lost.
         args, kwargs = self._resolve((step.args, step.kwargs), scope)
         if op == "alias" and step.annotation is None:
             return args[0]
         if op.endswith(".item") or op == "aten._local_scalar_dense":
             return self._item(step)
         try:
-            function = self.special.get(op) or operators.find(step.op)
+            function = self.constructs.table.get(op) or operators.find(step.op)
         except operators.Foreign:
             lost = Lost(f"{op} (line {step.line}), which has no plain equivalent")
             # With no use for its result, it was called for what it writes.
@@ -197,15 +189,13 @@ class _Tracer:
             args = _without_unused(function, args)
             self._note_replacement(op)
         if op != "call" and not op.startswith("higher_order."):
-            args, kwargs = map_leaves(lambda x: self._constant(x, step), (args, kwargs))
-        operands = list(leaves((args, kwargs)))
-        # Only the result that is asked for matters when a tuple is taken apart.
-        taken_apart = op == "operator.getitem" and isinstance(args[0], list | tuple)
-        if not taken_apart and (lost := next((x for x in operands if isinstance(x, Lost)), None)):
-            return self._lose(lost, _written(op, args, kwargs))
-        if not taken_apart and op not in self.special and any(map(is_unknown, operands)):
+            own = step.annotation if op == "alias" else None
+            args, kwargs = map_leaves(lambda x: self._constant(x, own), (args, kwargs))
+        if op not in self.constructs.table and any(map(is_unknown, leaves((args, kwargs)))):
             self.slots.infer(step, op, printed, args, kwargs)
-            args, kwargs = map_leaves(self._current, (args, kwargs))
+            args, kwargs = map_leaves(lambda x: lost_if_unknown(self._current(x)), (args, kwargs))
+        if cause := first_lost((args, kwargs)):
+            return self._lose(cause, _written(op, args, kwargs))
         if _WORKING_SPACE.search(op):
             self.working_space.add(step.name)
         is_python = not step.op.startswith("torch.ops.") and "::" not in step.op
@@ -216,12 +206,10 @@ class _Tracer:
         except DataDependent:
             return Lost(f"the size that {op} (line {step.line}) takes from the data")
 
-    def _constant(self, value: Any, step: Step) -> Any:
-        if not isinstance(value, Attribute):
-            return value
-        return self._current(
-            self.slots.constant(value.name, step.line, step.annotation if step.op == "alias" else None)
-        )
+    def _constant(self, value: Any, annotation: Annotation = None) -> Any:
+        if isinstance(value, Attribute):
+            value = self.slots.constant(value.name, self.recorder.line, annotation)
+        return self._current(value)
 
     def _note_replacement(self, op: str) -> None:
         if "inductor_rand" in op:
@@ -239,12 +227,19 @@ class _Tracer:
             return annotations.evaluate(step.annotation.value, self.sizes, step.line)
         return Lost(f"the number that line {step.line} takes from the data")
 
+    def _number(self, printed: NumberType, default: int) -> Any:
+        with contextlib.suppress(BadLine):  # SymPy prints more than sizes are ever made of.
+            return annotations.evaluate(printed.value, self.sizes, self.recorder.line)
+        return default
+
     def _lose(self, lost: Lost, written: Any) -> Lost:
         self.spoiled.update({storage_id(x): lost for x in leaves(written) if isinstance(x, Tensor)})
         return lost
 
     def _check(self, step: Step, value: Any) -> Any:
         printed = step.annotation
+        if isinstance(printed, NumberType) and type(value) is int and self._number(printed, value) != value:
+            raise BadLine(step.line, f"the result is annotated Sym({printed.value}), but its operands give {value}.")
         if not isinstance(printed, TensorType) or isinstance(value, Lost):
             return value
         if printed.device:
@@ -268,68 +263,6 @@ class _Tracer:
         expected = annotations.describe(printed.dtype, shape)
         computed = annotations.describe(value.dtype, value.shape)
         raise BadLine(step.line, f"the result is annotated {expected}, but its operands give {computed}.")
-
-    def _tensor(self, values: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-        if isinstance(values, Tensor):
-            return values.to(dtype or values.dtype, copy=True)
-        return self.recorder.literal(literal(values, dtype)).clone()
-
-    def _enter_autocast(self, device: Any, dtype: Any = None, enabled: bool = True, *_: Any) -> Any:
-        outer, kind = self.recorder.autocast, str(device).partition(":")[0]
-        default = torch.bfloat16 if kind == "cpu" else torch.float16
-        self.recorder.autocast = Autocast(kind, dtype or default) if enabled else None
-        return outer
-
-    def _exit_autocast(self, outer: Any) -> None:
-        self.recorder.autocast = outer if isinstance(outer, Autocast) else None
-
-    def _with_autocast(self, device: Any, dtype: Any, enabled: bool, _cache: Any, *call: Any) -> Any:
-        outer = self._enter_autocast(device, dtype, enabled)
-        result = self._inline(*call)
-        self._exit_autocast(outer)
-        return result
-
-    def _inline(self, body: Any, *args: Any, **_: Any) -> Any:
-        if not isinstance(body, Listing):
-            return Lost(f"the body of `{body.name}`, which was never printed")
-        if len(args) != len(body.arguments):
-            raise TypeError(f"its graph takes {len(body.arguments)} arguments, not {len(args)}")
-        return self._body(Scope(body, {argument.name: x for argument, x in zip(body.arguments, args, strict=True)}))
-
-    def _cond(self, condition: Any, yes: Any, no: Any, operands: Any) -> Any:
-        if not isinstance(condition, Tensor):
-            return self._inline(yes if condition else no, *operands)
-        results = [self._inline(body, *operands) for body in (yes, no)]
-        if lost := next((x for x in leaves(results) if isinstance(x, Lost)), None):
-            return lost
-        self.notes["Both branches of a cond are computed, and one result is kept."] = None
-        pairs = list(zip(*map(leaves, results), strict=True))
-        if any(a.shape != b.shape for a, b in pairs):
-            raise DataDependent
-        return tuple(torch.where(condition.reshape(()).bool(), a, b) for a, b in pairs)
-
-    def _layer(self, called: Any, *args: Any) -> Any:
-        if isinstance(called, Listing):
-            return self._inline(called, *args)
-        if called.name not in self.listing.layers:
-            advice = "print traced.inlined_graph" if self.listing.form == "TorchScript" else "print an exported program"
-            return Lost(f"the submodule `{called.name}`, which was never printed ({advice} instead)")
-        made = self.listing.layers[called.name]
-        kind = made.op.removeprefix("torch.nn.")
-        if not operators.LAYERS.fullmatch(kind):
-            raise BadLine(made.line, f"`{made.op[:100]}` isn't one of the layers of torch.nn that a repro may build.")
-        with unrecorded(), META:
-            layer = getattr(torch.nn, kind)(
-                *made.args, **{k: v for k, v in made.kwargs.items() if k != "device"}
-            ).eval()
-        state = {
-            name: self._current(
-                self.slots.constant(f"{called.name}.{name}", made.line, TensorType(x.dtype, tuple(x.shape)))
-            )
-            for name, x in layer.state_dict(keep_vars=True).items()
-        }
-        self.notes["The repro's layers run in eval mode."] = None
-        return torch.func.functional_call(layer, state, args)
 
 
 def _written(op: str, args: Any, kwargs: Any) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from rowforge.readers.listing import leaves
+
 aten: Any = torch.ops.aten
 META = torch.device("meta")
 
@@ -35,3 +37,14 @@ class Slot:
 
 def is_unknown(value: Any) -> bool:
     return isinstance(value, Slot)
+
+
+def first_lost(values: Any) -> Lost | None:
+    return next((x for x in leaves(values) if isinstance(x, Lost)), None)
+
+
+def lost_if_unknown(value: Any) -> Any:
+    if not is_unknown(value):
+        return value
+    advice = f"pass --size '{value.name}=f32[8,16]' with its real type, or supply it with --weights"
+    return Lost(f"the shape of `{value.name}`, which isn't printed and doesn't follow from its use ({advice})")
