@@ -91,6 +91,15 @@ def test_a_cuda_dump_runs_on_the_cpu(read, call):
     torch.testing.assert_close(graph.module(*graph.arguments())[0], expected)
 
 
+def test_large_half_precision_products_are_widened_on_a_cpu_without_them(read, monkeypatch):
+    monkeypatch.setattr("rowforge.readers.retarget.cpu_multiplies", lambda _: False)
+    pasted = written('x: "bf16[64, 64][64, 1]cuda:0", w: "bf16[64, 64]"', "return (x @ w, x[:1] @ w)")
+    (graph,) = read(pasted, device="cpu")
+    x, w = graph.arguments()
+    assert any("1 large products" in note for note in graph.notes)
+    torch.testing.assert_close(graph.module(x, w), (x @ w, x[:1] @ w))
+
+
 def test_a_cpu_dump_is_retargeted_to_cuda(read):
     (graph,) = read(written('x: "f32[2][1]cpu"', "return (x + torch.ones(2, device = 'cpu'),)"), device="cuda")
     assert "device(type='cuda')" in graph.module.code and "cpu" not in graph.module.code

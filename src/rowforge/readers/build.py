@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.readers import annotations, nodes, resize
+from rowforge.readers import annotations, nodes, resize, retarget
 from rowforge.readers.batch import ADVICE, Batch, Follower, NoBatchAxis
 from rowforge.readers.given import Given, key
 from rowforge.readers.graph import Graph, Operand
@@ -51,6 +51,8 @@ def build(listing: Listing, source: str, options: Options) -> Graph:
     device = options.device or traced.device
     if device.type != traced.device.type:
         notes.append(f"It was printed for {traced.device}, and runs on {device}.")
+    if device.type == "cpu" != traced.device.type and (count := retarget.widen_products(traced.graph)):
+        notes.append(f"This CPU is slow at half precision, so {count} large products sum in float32 and round once.")
     notes += _value_notes(operands)
     rows = options.batch or (batch.size if batch else None)
     return Graph(f"{source}:{listing.line}", listing.form, device, rows, operands, notes, traced.graph)

@@ -36,3 +36,9 @@ def storage_id(tensor: torch.Tensor) -> int:
 def unrecorded() -> Any:
     """Operators inside this context reach no dispatch mode."""
     return torch._C._DisableTorchDispatch()
+
+
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this CPU has instructions for products in a half-precision dtype."""
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
