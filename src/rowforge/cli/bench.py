@@ -1,6 +1,6 @@
 """`rowforge bench`"""
 
-import math
+import signal
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -14,9 +14,7 @@ from rowforge.cli import options
 from rowforge.cli.output import Json, messages, print_json, results, working
 from rowforge.core.errors import BadInput
 
-Sources = Annotated[
-    list[str] | None, typer.Argument(metavar="[SOURCE]...", help=f"{options.SOURCE_HELP} Default: dlrm.")
-]
+Sources = Annotated[list[str] | None, typer.Argument(metavar="SOURCE", help=f"{options.SOURCE_HELP} Default: dlrm.")]
 Batches = Annotated[str | None, typer.Option(metavar="N,...", help="Rows a call. By default, the source's own.")]
 Threads = Annotated[str | None, typer.Option(metavar="N,...", help="Threads a call. By default, as many as PyTorch's.")]
 Callers = Annotated[str, typer.Option(metavar="N,...", help="Threads that call at once.")]
@@ -60,8 +58,6 @@ def bench(
     caller_counts = options.counts("--callers", callers, options.MOST_THREADS)
     if sources.count("-") * len(batches) > 1:
         raise BadInput("Standard input can be read only once. Save the dump to a file to time several batches.")
-    if math.isnan(seconds):
-        raise BadInput("--seconds takes a number.")
     named = [options.source_from(name, preset, graph, None, batch_axis, "cpu", size, weights) for name in sources]
 
     import torch
@@ -78,11 +74,12 @@ def bench(
     hardware, versions = machine.hardware(), machine.versions()
     console, done = messages if json else results, []
     console.print(f"{hardware['cpu']}, {hardware['cpus']} CPUs, {hardware['vectors']}; torch {versions['torch']}\n")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that gigabytes of peers' files are removed.
     with closing(run_cases(cases, method, partial(messages.print, soft_wrap=True))) as pending:
         for _ in cases:
             with working():
                 done.append(next(pending))
-            console.print(report(done[-1]))
+            console.print(report(done[-1]), soft_wrap=True)
     passed = all(result.passed for result in done)
     if json:
         setting = {"passed": passed, "hardware": hardware, "versions": versions, "method": asdict(method)}

@@ -35,7 +35,7 @@ def within_memory() -> Iterator[None]:
 @contextmanager
 def _limited_to(free: int | None) -> Iterator[None]:
     mapped = mapped_bytes()
-    if free is None or mapped is None or torch.version.cuda:  # CUDA's driver maps far more than it uses.
+    if free is None or mapped is None or torch.cuda.device_count():  # CUDA's driver maps far more than it uses.
         yield
         return
     import resource

@@ -1,5 +1,6 @@
 """What a command works on: a dump, standard input or a built-in model, as a model and a supply of inputs."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -123,7 +124,8 @@ class Source:
             model, inputs = MODELS[self.name].build(self._config), self._draw(torch.device("cpu"), batch, 0)
         program = torch.export.export(model, inputs)
         if any(program.graph_module.children()):  # Regions, such as autocast's, whose operators would go uncounted.
-            program = program.run_decompositions({})
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Torch's, about its own code.
+                program = program.run_decompositions({})
         taken = program.graph_signature.user_inputs
         operands = [
             Operand(node.name, "input" if node.name in taken else "weight", node.name in taken, node.meta["val"])

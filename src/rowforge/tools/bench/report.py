@@ -48,6 +48,8 @@ def _figure(value: float | None) -> str:
 
 
 def _sentences(result: Result) -> Iterator[str]:
+    for threads in {entry.threads for entry in result.contenders} - {result.threads}:
+        yield f"x{threads}: with {count(threads, 'thread')} a call."
     yield from (_ratios(comparison, result.callers) for comparison in result.comparisons)
     if floor := result.floor:
         multiples = sorted(result.floor_multiples.items(), key=lambda item: item[1])

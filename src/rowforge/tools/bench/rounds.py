@@ -32,7 +32,10 @@ Progress = Callable[..., None]  # Takes words, as print does.
 
 
 def run_cases(cases: Sequence[Case], method: Method, progress: Progress) -> Generator[Result, None, None]:
-    """Call this before any multi-threaded PyTorch work: OpenMP hangs in a fork of a process that has used it."""
+    """Call this before any multi-threaded PyTorch work: OpenMP hangs in a fork of a process that has used it.
+
+    Nor may rowforge's CPU back end have been imported, since that keeps to one thread after a fork.
+    """
     if not hasattr(os, "fork"):
         raise Unsupported("bench forks its contenders, which this system can't do.")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Tracing would start CUDA, which doesn't survive a fork either.
