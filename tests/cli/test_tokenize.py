@@ -6,6 +6,7 @@ import trimesh
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
+import rowforge
 from rowforge.cli.main import app
 from rowforge.models import shape_tokenizer
 from rowforge.tools.tokenize.points import sample_points
@@ -40,7 +41,8 @@ def test_tokens_are_the_models_own_in_any_batches(tmp_path, meshes, model):
     assert found["random_weights"] is False and found["shapes"][0]["tokens"] != found["shapes"][1]["tokens"]
 
 
-def test_random_tokens_are_repeatable_and_never_pass_for_real_ones(meshes):
+def test_random_tokens_are_repeatable_and_marked_on_every_record(meshes, monkeypatch):
+    monkeypatch.setattr(rowforge, "compile", lambda model, _: model, raising=False)  # The other tests compile.
     text = tokenize(*meshes, "--random-weights", "--preset", "small")
     found = json.loads(tokenize(*meshes, "--random-weights", "--preset", "small", "--json").stdout)
     assert found["random_weights"] and "random weights" in found["notes"][0] and "random weights" in text.stderr

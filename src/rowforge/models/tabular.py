@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rowforge.models import dcn, dlrm, wukong
+from rowforge.models.layers import mlp
 from rowforge.models.stand_ins import ragged_offsets, seeded
 
 
@@ -88,6 +89,7 @@ class DLRMRanker(Ranker):
         config = dlrm.Config(dense_width(fields), none, none, width, bottom=(64,), top=(128, 64), final_relu=False)
         self.network = dlrm.DLRM(config)
         del self.network.bags
+        # Added to each table's vectors, so that a dot product also carries what one id says by itself.
         self.centres = nn.Parameter(torch.randn(len(self.tables), width) * width**-0.5)
 
     def score(self, dense: list[Tensor], vectors: list[Tensor]) -> Tensor:
@@ -117,14 +119,15 @@ class WukongRanker(Ranker):
         sides = [[field for field in fields if field.shared == shared] for shared in (True, False)]
         user, ads = (sum(field.kind != "dense" for field in side) for side in sides)
         numbers = [dense_width(side) for side in sides]
-        rank = min(max((user + ads) // 3, 2), 8)
+        rank = min(max((user + ads) // 3, 4), 8)
         layers = [wukong.LayerConfig(rank, 16, (16 * rank,))]
         if user + ads > 3:  # Each layer doubles the order of the interactions, which few features have no use for.
             layers.insert(0, replace(layers[0], made=rank, residual=rank, kept=rank))
         extra = numbers[0] + user * width, numbers[1] + ads * width
         self.network = wukong.Wukong(wukong.Config((1 + user, 1 + ads), width, width, extra, tuple(layers)))
-        self.embed_dense = nn.ModuleList(nn.Linear(size, width) for size in numbers)
-        self.centres = nn.ParameterList(torch.randn(1 + count, width) * 0.5 for count in (user, ads))
+        self.embed_dense = nn.ModuleList(mlp((size, 64, width), final_relu=False) for size in numbers)
+        # Small: at the size of the embeddings, their constant products would drown the interactions.
+        self.centres = nn.ParameterList(torch.randn(1 + count, width) * 0.1 for count in (user, ads))
 
     def score(self, dense: list[Tensor], vectors: list[Tensor]) -> Tensor:
         dense_fields = [field for field in self.fields if field.kind == "dense"]
