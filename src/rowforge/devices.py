@@ -2,14 +2,19 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 
+import torch
 from torch import fx
 
 from rowforge.core.errors import BadInput, Unsupported
+from rowforge.core.graph import is_tensor, value
 from rowforge.cpu.kernel import Cpu
 from rowforge.cpu.target import runnable
 from rowforge.runtime.executable import Staged
 from rowforge.runtime.regions import stage_regions
+
+_OLDEST_GPU = (8, 0)  # Ampere, the first with bfloat16.
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,21 @@ class Compiler:
 
     def stage(self, graph: fx.Graph, *, pack: bool = True) -> Staged:
         """`pack` is False where weights are live, and laying them out anew on each call would cost too much."""
+        if device := _gpu_of(graph):
+            from rowforge.gpu.stage import stage  # Imports Triton.
+
+            return stage(graph, device, pack=pack)
         return stage_regions(graph, self._cpu, pack=pack)
 
     @cached_property
     def _cpu(self) -> Cpu:
         return Cpu(runnable()[0], self.threads)
+
+
+def _gpu_of(graph: fx.Graph) -> torch.device | None:
+    """The one GPU that the graph uses, if Triton can compile for it. Otherwise ATen runs what is on a GPU."""
+    gpus = {value(node).device for node in graph.nodes if is_tensor(node) and value(node).is_cuda}
+    if len(gpus) != 1 or torch.version.hip or not find_spec("triton"):
+        return None
+    (gpu,) = gpus
+    return gpu if torch.cuda.get_device_capability(gpu) >= _OLDEST_GPU else None

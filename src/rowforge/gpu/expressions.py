@@ -1,0 +1,203 @@
+"""Writes the Triton that computes a node at a place, from the stored values beneath it.
+
+Views, concatenations and gathers only change the place, so they cost no memory traffic of their own.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
+from string import Formatter
+from typing import Any
+
+import torch
+from torch import fx
+
+from rowforge.core.graph import arguments, family, sizes, value
+from rowforge.gpu import ops
+from rowforge.gpu.formulas import FLOATS, REDUCTIONS, VIEWS, formula, literal
+from rowforge.gpu.indices import Atom, Index, Place, conjunction, flatten, power_of_two, unflatten
+
+aten = torch.ops.aten
+
+_DEEPEST = 100
+_MOST_LINES = 3000
+_SMALLEST_RUN = 128
+
+
+class MustStore(Exception):
+    """This node can't be computed where it is used. Store it, and try again."""
+
+    def __init__(self, node: fx.Node) -> None:
+        self.node = node
+
+
+class MustCut(Exception):
+    """A run of columns straddles parts of a concatenation. Cut the row at these columns, and try again."""
+
+    def __init__(self, columns: Sequence[int]) -> None:
+        self.columns = columns
+
+
+class Writer:
+    """The body of one kernel. Floats are float32 in it, rounded wherever the graph rounds them."""
+
+    def __init__(self, is_stored: Callable[[fx.Node], bool], cuts: frozenset[int] | None) -> None:
+        """`cuts` is None in a kernel that doesn't hold whole rows, and so can't reduce them."""
+        self.lines: list[str] = []
+        self.operands: dict[fx.Node, str] = {}
+        self.computed: dict[fx.Node, None] = {}
+        self.widest = 1
+        self._is_stored, self._cuts = is_stored, cuts
+        self._names: dict[str, str] = {}
+        self._values: dict[tuple[fx.Node, Place], str] = {}
+        self._indent = self._depth = 0
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._indent + text)
+
+    def let(self, expression: str) -> str:
+        if expression not in self._names:
+            self._names[expression] = f"v{len(self.lines)}"
+            self.line(f"{self._names[expression]} = {expression}")
+        return self._names[expression]
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        outer = dict(self._names), dict(self._values)
+        self._indent += 1
+        yield
+        self._indent -= 1
+        self._names, self._values = outer
+
+    def columns(self, width: int) -> Iterator[Index]:
+        """A row as runs of columns. Triton's tiles are powers of two, so 4608 is 4096 and 512, not 8192."""
+        self.widest = max(self.widest, width)
+        for start, end in pairwise(sorted({0, width, *(cut for cut in self._cuts or () if cut < width)})):
+            while start < end:
+                lanes = power_of_two(end - start)
+                if lanes > _SMALLEST_RUN and end - start <= lanes * 3 // 4:
+                    lanes //= 2
+                length, name = min(lanes, end - start), self.let(f"tl.arange(0, {lanes})[None, :]")
+                masks = frozenset([f"{name} < {length}"] if length < lanes else [])
+                yield Index.of(Atom(name, length, masks, across=True, start=start)) + start
+                start += length
+
+    def store(self, pointer: str, address: Index, result: str) -> None:
+        mask = f", mask={conjunction(address.masks)}" if address.masks else ""
+        self.line(f"tl.store({pointer} + ({address}), {result}{mask})")
+
+    def value(self, node: fx.Node, place: Place) -> str:
+        if (node, place) not in self._values:
+            self._values[node, place] = self._load(node, place) if self._is_stored(node) else self._compute(node, place)
+        return self._values[node, place]
+
+    def _load(self, node: fx.Node, place: Place) -> str:
+        pointer = self.operands.setdefault(node, f"in{len(self.operands)}")
+        address = flatten(place, sizes(node))
+        offset = str(address) if address.terms else f"tl.full([1, 1], {address}, tl.int64)"
+        mask = f", mask={conjunction(address.masks)}, other=0" if address.masks else ""
+        widen = ".to(tl.float32)" if value(node).dtype in FLOATS else ""
+        return self.let(f"tl.load({pointer} + ({offset}){mask}){widen}")
+
+    def _compute(self, node: fx.Node, place: Place) -> str:
+        kind, given = family(node), arguments(node)
+        if kind not in VIEWS and self._depth and (self._depth > _DEEPEST or len(self.lines) > _MOST_LINES):
+            raise MustStore(node)
+        self.computed[node] = None
+        self._depth += 1
+        if kind in VIEWS or kind is aten.clone:
+            result = self.value(given["self"], _beneath(node, place))
+        elif kind is ops.take:
+            result = self._take(node, place, *node.args)
+        elif kind is aten.cat:
+            result = self._cat(given["tensors"], given["dim"] % len(place), place)
+        elif kind in REDUCTIONS:
+            result = self._rounded(node, self._reduce(node, given["self"], place[:-1] if given["keepdim"] else place))
+        elif kind is aten.full:
+            result = self._rounded(node, f"tl.full([1, 1], {literal(given['fill_value'])}, tl.float32)")
+        else:
+            text = formula(node) or ""
+            names = dict.fromkeys(name for _, name, _, _ in Formatter().parse(text) if name)
+            result = self._rounded(node, text.format(**{name: self._number(given[name], place) for name in names}))
+        self._depth -= 1
+        return result
+
+    def _rounded(self, node: fx.Node, expression: str) -> str:
+        dtype = value(node).dtype
+        return self.let(expression if dtype is torch.float32 else f"({expression}).to({FLOATS[dtype]}).to(tl.float32)")
+
+    def _number(self, operand: Any, place: Place) -> str:
+        if not isinstance(operand, fx.Node):
+            return self.let(f"tl.full([1, 1], {literal(operand)}, tl.float32)")
+        result = self.value(operand, _broadcast(operand, place))
+        return result if value(operand).dtype in FLOATS else self.let(f"{result}.to(tl.float32)")
+
+    def _take(self, node: fx.Node, place: Place, x: Any, axis: Any, ids: Any) -> str:
+        end = axis + value(node).ndim - value(x).ndim + len(ids)
+        found = []
+        for each, extent in zip(ids, sizes(x)[axis:], strict=False):
+            at = _broadcast(each, place[axis:end])
+            masks = frozenset(mask for index in at for mask in index.masks)
+            name = self.value(each, at)
+            # Adding the place gives the id the shape of its masks, even where the ids are one value repeated.
+            name = self.let(" + ".join([name, *(f"({index}) * 0" for index in at if index.terms)]))
+            bound = extent if isinstance(extent, int) else None
+            found.append(Index.of(Atom(name, bound, masks, any(index.across for index in at))))
+        return self.value(x, (*place[:axis], *found, *place[end:]))
+
+    def _cat(self, parts: list[fx.Node], axis: int, place: Place) -> str:
+        index = place[axis]
+        edges = [0, *accumulate(sizes(part)[axis] for part in parts)]
+        reached = [
+            (part, start, end)
+            for part, (start, end) in zip(parts, pairwise(edges), strict=True)
+            if end > index.offset and start < (index.bound or end)
+        ]
+        if len(reached) == 1:
+            return self.value(reached[0][0], (*place[:axis], index + -reached[0][1], *place[axis + 1 :]))
+        (atom, factor), *others = index.terms
+        if atom.start is not None and factor == 1 and not others:
+            raise MustCut([atom.start + start - index.offset for _, start, _ in reached[1:]])
+        result = ""
+        for part, start, end in reached:
+            name = self.let(f"{index} - {start}")
+            inside = self.let(f"({name} >= 0) & ({name} < {end - start})")
+            within = Index.of(Atom(name, end - start, index.masks | {inside}, index.across))
+            chosen = self.value(part, (*place[:axis], within, *place[axis + 1 :]))
+            result = self.let(f"tl.where({inside}, {chosen}, {result})") if result else chosen
+        return result
+
+    def _reduce(self, node: fx.Node, x: fx.Node, row: Place) -> str:
+        if self._cuts is None or any(index.across for index in row):
+            raise MustStore(node)
+        width, sums = sizes(x)[-1], []
+        for column in self.columns(width):
+            ((atom, _),) = column.terms
+            terms = f"tl.where({atom.text} < {atom.bound}, {self.value(x, (*row, column))}, 0.0)"
+            sums.append(self.let(f"tl.sum({terms}, 1, keep_dims=True)"))
+        return f"({' + '.join(sums)})" + (f" * {1 / width!r}" if family(node) is aten.mean else "")
+
+
+def _broadcast(x: fx.Node, place: Place) -> Place:
+    shape = sizes(x)
+    pairs = zip(place[len(place) - len(shape) :], shape, strict=True)
+    return tuple(Index() if extent == 1 else index for index, extent in pairs)
+
+
+def _beneath(view: fx.Node, place: Place) -> Place:
+    """The place in a view's source that `place` stands for."""
+    kind, given = family(view), arguments(view)
+    shape = sizes(given["self"])
+    if kind is aten.reshape:
+        return unflatten(flatten(place, sizes(view)), shape)
+    if kind is aten.permute:
+        order = [axis % len(shape) for axis in given["dims"]]
+        return tuple(place[order.index(axis)] for axis in range(len(shape)))
+    if kind in (aten.expand, aten.clone):
+        return _broadcast(given["self"], place)
+    axis = given["dim"] % len(shape)
+    if kind is aten.select:
+        return (*place[:axis], Index(offset=given["index"] % shape[axis]), *place[axis:])
+    start, _, step = slice(given["start"], given["end"], given["step"]).indices(shape[axis])
+    return (*place[:axis], place[axis] * step + start, *place[axis + 1 :])

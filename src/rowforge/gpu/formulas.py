@@ -1,0 +1,110 @@
+"""Which operators a generated kernel can compute, and the Triton for the pointwise ones."""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from rowforge.core.axes import reduced_axes
+from rowforge.core.graph import arguments, family, is_static, is_tensor, sizes, value
+from rowforge.gpu import ops
+
+aten = torch.ops.aten
+
+WIDEST = 32768  # A row has to fit in the registers of one program.
+_MOST_PARTS = 64
+FLOATS = {torch.float32: "tl.float32", torch.bfloat16: "tl.bfloat16", torch.float16: "tl.float16"}
+TYPES = FLOATS | {torch.bool: "tl.int1", torch.int64: "tl.int64", torch.int32: "tl.int32"}
+_NAN = "propagate_nan=tl.PropagateNan.ALL"
+
+# Over float32 operands, by their names in the operator's schema.
+FORMULAS = {
+    aten.add: "{self} + {other} * {alpha}",
+    aten.sub: "{self} - {other} * {alpha}",
+    aten.rsub: "{other} - {self} * {alpha}",
+    aten.mul: "{self} * {other}",
+    aten.div: "{self} / {other}",
+    aten.neg: "{self} * -1.0",
+    aten.abs: "tl.abs({self})",
+    aten.reciprocal: "1.0 / {self}",
+    aten.sqrt: "tl.sqrt_rn({self})",
+    aten.rsqrt: "tl.rsqrt({self})",
+    aten.exp: "tl.exp({self})",
+    aten.log: "tl.log({self})",
+    aten.sin: "tl.sin({self})",
+    aten.cos: "tl.cos({self})",
+    aten.erf: "tl.erf({self})",
+    aten.sigmoid: "tl.sigmoid({self})",
+    aten.silu: "{self} * tl.sigmoid({self})",
+    aten.relu: "tl.where({self} < 0.0, 0.0, {self})",
+    aten.leaky_relu: "tl.where({self} > 0.0, {self}, {self} * {negative_slope})",
+    aten.maximum: f"tl.maximum({{self}}, {{other}}, {_NAN})",
+    aten.minimum: f"tl.minimum({{self}}, {{other}}, {_NAN})",
+    aten.clamp_min: f"tl.maximum({{self}}, {{min}}, {_NAN})",
+    aten.clamp_max: f"tl.minimum({{self}}, {{max}}, {_NAN})",
+    aten.where: "tl.where({condition} != 0.0, {self}, {other})",
+    aten.masked_fill: "tl.where({mask} != 0.0, {value}, {self})",
+}
+_GELUS = {
+    "none": "0.5 * {self} * (1.0 + tl.erf({self} * 0.7071067811865476))",
+    "tanh": "{self} * tl.sigmoid(1.5957691216057308 * ({self} + 0.044715 * {self} * {self} * {self}))",
+}
+_POWERS = {2: "{self} * {self}", 3: "{self} * {self} * {self}", -0.5: "tl.rsqrt({self})", 0.5: "tl.sqrt_rn({self})"}
+VIEWS = (aten.reshape, aten.permute, aten.slice, aten.select, aten.expand)
+MOVES = (*VIEWS, aten.cat, aten.clone, ops.take)
+REDUCTIONS = (aten.sum, aten.mean)
+
+
+def formula(node: fx.Node) -> str | None:
+    given, kind = arguments(node), family(node)
+    if kind is aten.gelu:
+        return _GELUS[given["approximate"]]
+    if node.target is aten.pow.Tensor_Scalar:
+        return _POWERS.get(given["exponent"])
+    if kind is aten._to_copy:
+        return "{self}"
+    return None if given.get("rounding_mode") else FORMULAS.get(kind)
+
+
+def literal(number: Any) -> str:
+    return repr(float(number)) if math.isfinite(number) else f'float("{number}")'
+
+
+def operands(node: fx.Node) -> list[fx.Node]:
+    return [x for x in node.all_input_nodes if is_tensor(x)]
+
+
+def addressable(node: fx.Node, device: torch.device) -> bool:
+    """Only the first axis may vary, so that all strides are known when a kernel is compiled."""
+    if not is_tensor(node) or value(node).device != device or value(node).layout != torch.strided:
+        return False
+    shape = sizes(node)
+    return value(node).dtype in TYPES and is_static(shape[1:]) and 0 not in shape and math.prod(shape[1:]) < 2**31
+
+
+def fusible(node: fx.Node, device: torch.device) -> bool:
+    if node.op != "call_function" or not all(addressable(x, device) for x in (node, *operands(node))):
+        return False
+    if value(node).ndim > 1 and sizes(node)[-1] > WIDEST:
+        return False
+    kind, given = family(node), arguments(node)
+    if kind in (aten.reshape, aten.expand, aten.permute, aten.clone, ops.take):
+        return True
+    if kind is aten.full:
+        return value(node).dtype in FLOATS and isinstance(given["fill_value"], int | float)
+    if len(operands(node)) < len(node.all_input_nodes):  # A size is used as a number.
+        return False
+    if kind in (aten.slice, aten.select):
+        return isinstance(sizes(given["self"])[given["dim"]], int)
+    if value(node).dtype not in FLOATS:
+        return False
+    if kind is aten.cat:
+        parts = given["tensors"]
+        alike = all(value(part).ndim == value(node).ndim and value(part).dtype in FLOATS for part in parts)
+        return alike and isinstance(sizes(node)[given["dim"]], int) and len(parts) <= _MOST_PARTS
+    if node.target in (aten.sum.dim_IntList, aten.mean.dim):
+        x = given["self"]
+        last = value(x).ndim > 1 and reduced_axes(x, given["dim"]) == [value(x).ndim - 1]
+        return last and sizes(x)[-1] <= WIDEST and value(x).dtype in FLOATS
+    return formula(node) is not None

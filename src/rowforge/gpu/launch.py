@@ -1,0 +1,106 @@
+"""Compiles a generated kernel for fixed argument types, so that no size or address can make a call compile."""
+
+import hashlib
+import linecache
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.compiler import ASTSource
+
+from rowforge.gpu import lookup_kernels
+
+_ALIGNMENT = 16
+_POINTERS = {
+    torch.float32: "*fp32",
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.bool: "*u1",
+    torch.int64: "*i64",
+    torch.int32: "*i32",
+}
+
+
+class Context(Protocol):
+    """What a call lends to its kernels."""
+
+    @property
+    def fault(self) -> Tensor: ...
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
+
+
+class Parameter(NamedTuple):
+    """A pointer to `dtype`, or without one an integer."""
+
+    name: str
+    dtype: torch.dtype | None = None
+    aligned: bool = True
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    parameters: tuple[Parameter, ...]
+    lines: tuple[str, ...]
+    warps: int = 4
+    stages: int = 1
+
+    def __str__(self) -> str:
+        header = f"def {self.name}({', '.join(parameter.name for parameter in self.parameters)}):"
+        return "\n    ".join([header, *self.lines]) + "\n"
+
+
+def compile_for(source: Source, target: Any = None) -> Any:
+    """By default for the current device."""
+    signature = {name: _POINTERS[dtype] if dtype else "i64" for name, dtype, _ in source.parameters}
+    aligned = [index for index, (_, dtype, aligned) in enumerate(source.parameters) if dtype and aligned]
+    hints = {(index,): [["tt.divisibility", _ALIGNMENT]] for index in aligned}
+    options = {"num_warps": source.warps, "num_stages": source.stages}
+    return triton.compile(ASTSource(triton.JITFunction(_define(source)), signature, {}, hints), target, options)
+
+
+class Binary:
+    def __init__(self, source: Source, device: torch.device) -> None:
+        self._interpreted = device.type == "cpu"
+        if self._interpreted:
+            self._kernel = triton.jit(_define(source))
+            return
+        with torch.cuda.device(device):
+            torch.cuda.current_stream().query()  # Gives this thread the device's context.
+            self._kernel = compile_for(source)
+            self._kernel[1, 1, 1]  # Loads the code, and builds its launcher.
+
+    def launch(self, programs: int, *arguments: Tensor | int) -> None:
+        if not programs:
+            return
+        if not self._interpreted:  # Given a tensor, Triton would ask the driver about it.
+            arguments = tuple([x if isinstance(x, int) else x.data_ptr() for x in arguments])
+        self._kernel[programs, 1, 1](*arguments)
+
+
+@cache
+def binary(source: Source, device: torch.device) -> Binary:
+    return Binary(source, device)
+
+
+def dense(x: Tensor) -> Tensor:
+    """`x` as kernels take it to be: contiguous and aligned."""
+    if x.is_contiguous() and not x.data_ptr() % _ALIGNMENT:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _define(source: Source) -> Any:
+    """Triton reads a function's text through `inspect`, which looks in the line cache."""
+    text = str(source)
+    file = f"<rowforge {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    scope = {"__name__": __name__, "tl": tl, "pool": lookup_kernels.pool, "check": lookup_kernels.check}
+    exec(compile(text, file, "exec"), scope)
+    return scope[source.name]

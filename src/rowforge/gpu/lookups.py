@@ -1,0 +1,91 @@
+"""Launches the kernels that read ids: all pooled lookups at once, and the check before any other gather."""
+
+import torch
+from torch import Tensor, fx
+
+from rowforge.core.errors import BadArgument, OutOfRange
+from rowforge.core.graph import sizes, value
+from rowforge.gpu.faults import Faults
+from rowforge.gpu.indices import power_of_two
+from rowforge.gpu.kernels import Kernel
+from rowforge.gpu.launch import Context, Parameter, Source, dense
+
+_CHECK_BLOCK = 1024
+_POOL_TILE = 512  # One 16-byte load for each thread of four warps.
+_FAULT = Parameter("fault", torch.int64, aligned=False)
+
+
+def label(node: fx.Node) -> str:
+    """The argument that `node` comes from, as the user knows it."""
+    while node.op != "placeholder" and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return str(node.meta.get("argument") or node.meta.get("weight") or node.name)
+
+
+class Check(Kernel):
+    """`ops.checked`. A bad id is reported and replaced by 0, so that the kernels after it may trust their ids."""
+
+    def __init__(self, ids: fx.Node, wraps: bool, name: str, faults: Faults) -> None:
+        self._name = name
+        self._site = faults.site(f"{name}: index", "is out of range.")
+        pointers = Parameter("out", torch.int64), _FAULT, Parameter("ids", value(ids).dtype, aligned=False)
+        body = f"check(out, fault, ids, count, limit, site, {wraps}, {_CHECK_BLOCK})"
+        self.source = Source("checked", (*pointers, *map(Parameter, ("count", "limit", "site"))), (body,))
+
+    def run(self, context: Context, ids: Tensor, limit: int) -> Tensor:
+        count = ids.numel()
+        if count and not limit:
+            raise OutOfRange(f"{self._name}: every index is out of range for an axis of 0.")
+        out = context.empty(ids.shape, torch.int64)
+        self.binary.launch(-(-count // _CHECK_BLOCK), out, context.fault, ids.contiguous(), count, limit, self._site)
+        return out
+
+
+class Bags(Kernel):
+    """`ops.bags`, for lookups that differ only in their tables, padding and data."""
+
+    def __init__(self, node: fx.Node, faults: Faults) -> None:
+        lookups: list = node.args[0]  # type: ignore[assignment]
+        table, _, offsets, weights, mode, _, closed = lookups[0]
+        width, self._tables, self._dtype = sizes(table)[1], len(lookups), value(node).dtype
+        self._width, self._block = sizes(node)[1], max(1, _POOL_TILE // max(16, power_of_two(width)))
+        kinds = ["table", "ids", *(["offsets"] if offsets else []), *(["weights"] if weights else [])]
+        columns = [[lookup[("table", "ids", "offsets", "weights").index(kind)] for lookup in lookups] for kind in kinds]
+        self.operands = [operand for column in columns for operand in column]
+        self._weighted = [label(lookup[1]) for lookup in lookups if weights]
+        lines = [f"which = tl.program_id(0) % {self._tables}"]
+        for number, (table, ids, offsets, _, _, padding, _) in enumerate(lookups):
+            rows = sizes(table)[0]
+            site = faults.site(f"{label(ids)}: id", f"is out of range for a table of {rows} rows.")
+            faults.site(f"{label(offsets or ids)}: offset", f"is out of order, or doesn't fit the ids of {label(ids)}.")
+            numbers = {"limit": rows, "padding": -1 if padding is None else padding % rows, "site": site}
+            choice = [f"{kind} = {kind}{number}" for kind in (*kinds, "count")]
+            choice += [f"{name} = tl.full([], {given}, tl.int64)" for name, given in numbers.items()]
+            lines += [f"if which == {number}:", *(f"    {line}" for line in choice)] if number else choice
+        optional = ", ".join(kind if kind in kinds else "None" for kind in ("offsets", "weights"))
+        lines += [
+            f"first = (tl.program_id(0) // {self._tables}).to(tl.int64) * {self._block}",
+            f"pool(out + which * {width}, fault, site, first + tl.arange(0, {self._block})[:, None], bags, table, "
+            f"limit, padding, ids, count, {optional}, {width}, {power_of_two(width)}, {self._width}, {int(closed)}, "
+            f"{mode == 'mean'})",
+        ]
+        pointers = [
+            Parameter(f"{kind}{number}", value(operand).dtype, aligned=kind == "table")
+            for kind, column in zip(kinds, columns, strict=True)
+            for number, operand in enumerate(column)
+        ]
+        counts = [Parameter(f"count{number}") for number in range(self._tables)]
+        parameters = Parameter("out", self._dtype), _FAULT, Parameter("bags"), *pointers, *counts
+        self.source = Source("bags", parameters, tuple(lines))
+
+    def run(self, context: Context, bags: int, *operands: Tensor) -> Tensor:
+        tables = self._tables
+        data = [x.contiguous() for x in operands[tables:]]
+        counts = [ids.numel() for ids in data[:tables]]
+        for name, count, weights in zip(self._weighted, counts, data[-tables:], strict=False):
+            if weights.numel() != count:
+                raise BadArgument(f"The weights for {name} have {weights.numel()} entries, and need {count}.")
+        out = context.empty((bags, self._width), self._dtype)
+        programs = -(-bags // self._block) * tables
+        self.binary.launch(programs, out, context.fault, bags, *map(dense, operands[:tables]), *data, *counts)
+        return out

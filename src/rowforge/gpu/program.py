@@ -1,0 +1,108 @@
+"""Splits a graph of launches where a CUDA graph can take over from Python."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from rowforge.core.graph import has_effect, is_random, is_static, is_tensor, is_view, size, sizes, value
+from rowforge.gpu.fuse import Fusion, is_alias, launches
+from rowforge.gpu.lookups import Bags, Check
+from rowforge.torch_compat import OpOverload, tree_leaves
+
+_LONGEST_LEAD = 4  # Launches that may run from Python only so that a reader of an input can.
+_WAITS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+
+
+class Program:
+    """`whole(context, constants, *inputs)` is `body(context, constants, *head(context, constants, *inputs))`.
+
+    A CUDA graph fixes every address, and inputs have new ones on each call. Rather than copy them, the head, which is
+    the kernels that read them, is launched from Python. It writes to fixed buffers, and the body is replayed from there.
+    """
+
+    def __init__(self, fusion: Fusion, device: torch.device) -> None:
+        graph, self.faults, self.device = fusion.launches, fusion.faults, device
+        context, constants, *inputs = graph.find_nodes(op="placeholder")
+        nodes = [node for node in graph.nodes if node.op != "placeholder"]
+        anywhere = {context, constants, *constants.users}
+        early = _head(nodes, inputs, anywhere)
+        head = [node for node in nodes if node in early or node in anywhere]
+        body = [node for node in nodes if node not in early and node.op != "output"]
+        crossing = [node for node in graph.nodes if node in early and not node.users.keys() <= early]
+        results = graph.output_node().args[0]
+        self.whole = _function([context, constants, *inputs], nodes[:-1], results)
+        self.head = _function([context, constants, *inputs], head, crossing)
+        self.body = _function([context, constants, *crossing], body, results)
+        self.copied = [at for at, node in enumerate(crossing) if is_tensor(node) and not _is_buffer(node)]
+        self.checks_in_body = any(isinstance(node.meta.get("kernel"), Bags | Check) for node in body)
+        self.replayable = sum(map(launches, body)) > 1 and all(_is_capturable(node, device) for node in nodes)
+        self.axes = _deciding_axes(fusion, [*(node for node in nodes if not is_alias(node)), *crossing])
+
+    def key(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """Calls with the same key can share a CUDA graph. The number of ids in a jagged input is no part of it."""
+        return tuple([inputs[at] if axis is None else inputs[at].size(axis) for at, axis in self.axes])
+
+
+def _is_buffer(node: fx.Node) -> bool:
+    """Whether it is memory that the context lent."""
+    return "kernel" in (node.all_input_nodes[0] if node.target is operator.getitem else node).meta
+
+
+def _head(nodes: list[fx.Node], inputs: list[fx.Node], anywhere: set[fx.Node]) -> set[fx.Node]:
+    early, aliases = set(inputs), {node for node in inputs if is_tensor(node)}
+    for node in nodes[:-1]:
+        if aliases.isdisjoint(node.all_input_nodes):
+            if node.target is operator.getitem and node.args[0] in early:
+                early.add(node)
+            continue
+        lead: set[fx.Node] = set()
+        waiting = [node]
+        while waiting and sum(map(launches, lead)) <= _LONGEST_LEAD:
+            if (x := waiting.pop()) not in early and x not in anywhere and x not in lead:
+                lead.add(x)
+                waiting += x.all_input_nodes
+        if not waiting and not any(map(is_random, lead)):
+            early |= lead | {user for x in lead for user in x.users if user.target is operator.getitem}
+            aliases |= {node} if is_view(node) else set()
+    return early
+
+
+def _is_capturable(node: fx.Node, device: torch.device) -> bool:
+    if isinstance(node.target, OpOverload):
+        foreign = node.target.namespace != "aten"
+        if foreign or any(tag in _WAITS for tag in node.target.tags) or (has_effect(node) and not is_random(node)):
+            return False
+    elif node.op == "call_function" and launches(node) and "kernel" not in node.meta:
+        return getattr(node.target, "__name__", "") in ("mix", "gram", "take")
+    return not is_tensor(node) or value(node).device == device
+
+
+def _deciding_axes(fusion: Fusion, nodes: list[fx.Node]) -> list[tuple[int, int | None]]:
+    extents = []
+    for leaf in tree_leaves([value(node) for node in nodes]):
+        extents += leaf.shape if isinstance(leaf, Tensor) else [leaf] if isinstance(leaf, torch.SymInt) else []
+    symbols = {symbol for extent in extents for symbol in getattr(size(extent), "free_symbols", ())}
+    axes: dict[Any, tuple[int, int | None]] = {}
+    for at, node in enumerate(fusion.launches.find_nodes(op="placeholder")[2:]):
+        if not is_tensor(node):
+            axes |= {node: (at, None)} if node.users else {}
+        elif not is_static(sizes(node)):
+            for axis, extent in enumerate(sizes(node)):
+                if symbols & getattr(extent, "free_symbols", set()):
+                    axes.setdefault(extent, (at, axis))
+    return list(axes.values())
+
+
+def _function(parameters: list[fx.Node], nodes: list[fx.Node], results: Any) -> Callable[..., Any]:
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"argument{at}") for at, node in enumerate(parameters)}
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(fx.map_arg(tuple(results), copies.__getitem__))
+    for node in reversed(graph.nodes):
+        if node.target is operator.getitem and not node.users:
+            graph.erase_node(node)
+    return fx.GraphModule({}, graph).forward

@@ -1,0 +1,114 @@
+"""The GPU pipeline: rewrite, fuse, compile, and wrap the result as one call."""
+
+import operator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import fx
+
+from rowforge.core.graph import (
+    Fallback,
+    call,
+    copy,
+    depends_on_layout,
+    derived_from,
+    inputs,
+    is_tensor,
+    is_view,
+    mutates,
+    operator_name,
+    outputs,
+    value,
+    weights,
+)
+from rowforge.gpu import products, rewrites
+from rowforge.gpu.fuse import Fusion
+from rowforge.gpu.program import Program
+from rowforge.gpu.replay import Runner
+from rowforge.rewrites import simplify
+from rowforge.runtime.executable import Staged
+from rowforge.runtime.plan import Plan
+
+aten = torch.ops.aten
+
+
+def stage(graph: fx.Graph, device: torch.device, *, pack: bool = True) -> Staged:
+    """On the CPU device, kernels run under Triton's interpreter."""
+    if depends_on_layout(graph) or any(map(mutates, graph.nodes)):
+        reason = "the model writes to an argument, or reads memory by address"
+        calls = [node for node in graph.nodes if node.op == "call_function" and is_tensor(node)]
+        return Staged(graph, Plan([], [Fallback(operator_name(node), node.name, reason) for node in calls]))
+    graph = prepare(graph, device, pack=pack)
+    constant = derived_from(graph, weights(graph))
+    returned = outputs(graph)
+    varying = list(dict.fromkeys(x for x in returned if isinstance(x, fx.Node) and x not in constant))
+    graph.output_node().args = (varying,)
+    fusion = Fusion(graph, constant, device)
+    distinct = {kernel.source: kernel for kernel in fusion.kernels}
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda kernel: kernel.load(device), distinct.values()))
+    for kernel in fusion.kernels:
+        kernel.load(device)
+
+    staged = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        if node.op == "placeholder" or node in constant:
+            copies[node] = staged.node_copy(node, copies.__getitem__)
+    program = Program(fusion, device)
+
+    def bind(*constants: Any) -> Runner:
+        return Runner(program, *constants)
+
+    runner = staged.call_function(bind, tuple(copies[node] for node in fusion.constants))
+    results = staged.call_function(Runner.run, (runner, *(copies[node] for node in inputs(graph))))
+    copies |= {node: staged.call_function(operator.getitem, (results, at)) for at, node in enumerate(varying)}
+    staged.output(fx.map_arg(returned, copies.__getitem__))
+    return Staged(staged, Plan(fusion.steps, fusion.fallbacks))
+
+
+def prepare(graph: fx.Graph, device: torch.device, *, pack: bool) -> fx.Graph:
+    """Returns a rewritten copy, which still runs in plain PyTorch."""
+    graph = copy(graph)
+    views = [is_tensor(x) and _is_strided(x) for x in outputs(graph)]
+    rewrites.apply(
+        graph,
+        rewrites.norm_as_arithmetic,
+        rewrites.variance_as_arithmetic,
+        rewrites.pad_as_cat,
+        rewrites.gather_as_take,
+        rewrites.cast_before_viewing,
+    )
+    graph = simplify(graph)
+    rewrites.merge_bags(graph, device)
+    rewrites.apply(
+        graph, rewrites.join_neighbouring_slices, products.linear_over_middle_axis_as_mix, products.chain_as_gram
+    )
+    graph = simplify(graph)
+    if pack:
+        products.merge_products(graph)
+        rewrites.apply(graph, products.align_linear)
+    rewrites.apply(graph, products.align_mix, products.relu_as_epilogue)
+    graph = simplify(graph)
+    rewrites.apply(graph, rewrites.attend_in_token_order)
+    _own_outputs(graph, views)
+    return graph
+
+
+def _own_outputs(graph: fx.Graph, views: list[bool]) -> None:
+    """An output must not be a view of a weight, nor have become a slice of a merged or padded product."""
+    constant, results = derived_from(graph, weights(graph)), outputs(graph)
+    for at, result in enumerate(results):
+        if is_tensor(result) and result not in constant:
+            root = result
+            while is_view(root):
+                root = root.args[0]
+            if root in constant or (_is_strided(result) and not views[at]):
+                with graph.inserting_before(graph.output_node()):
+                    results[at] = call(graph, aten.clone.default, result, memory_format=torch.contiguous_format)
+    graph.output_node().args = (results,)
+
+
+def _is_strided(node: fx.Node) -> bool:
+    return is_view(node) and (node.target is not aten.reshape.default or _is_strided(node.all_input_nodes[0]))

@@ -1,0 +1,92 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+
+def rows(*shapes):
+    return lambda batch: tuple(torch.randn(batch, *shape) for shape in shapes)
+
+
+def every_formula(w, x, y):
+    positive = x.abs() + 1
+    waves = x.sin() * y.cos() - x.erf() / positive + (2 - y).sigmoid() + torch.add(x, y, alpha=3) - (-x)
+    powers = positive.sqrt() + positive.rsqrt() + positive.log() + positive.reciprocal() + x**2 + x**3 + positive**0.5
+    gates = F.silu(x) + F.gelu(y) + F.gelu(x, approximate="tanh") + F.leaky_relu(y, 0.3) + x.relu() + y.exp()
+    return waves + powers + gates + x.maximum(y).clamp_min(-0.5) * x.minimum(y).clamp_max(0.5)
+
+
+def waves(w, x):
+    phase = (x[..., :3].unsqueeze(-1) * w[0]).flatten(2)
+    return torch.cat([x[..., :3], phase.cos(), phase.sin(), x[..., 3:]], -1)
+
+
+ONE_KERNEL = {
+    "formulas": (every_formula, [], [(13,), (13,)]),
+    "residual norm": (lambda w, x, y: F.silu(F.rms_norm(x + y, [288], w[0], 1e-6)), [(288,)], [(288,), (288,)]),
+    "layer norm": (lambda w, x: F.layer_norm(x, [20], w[0], w[1]), [(20,), (20,)], [(3, 20)]),
+    "variance": (lambda w, x: x * torch.var_mean(x, -1, correction=0, keepdim=True)[0], [], [(9,)]),
+    "norm of a cat": (lambda w, x, y: F.layer_norm(torch.cat([x.flatten(1), y], 1), [26]), [], [(3, 7), (5,)]),
+    "cat of middle axes": (lambda w, x, y: F.layer_norm(torch.cat([x[:, 1:], y * 2], 1), [8]), [], [(4, 8), (2, 8)]),
+    "reshaped cat": (lambda w, x, y: torch.cat([x, y], 1).view(-1, 4, 3) * w[0], [(4, 1)], [(7,), (5,)]),
+    "views": (lambda w, x: x.permute(0, 3, 1, 2)[:, 1::2, -1].flatten(1) + x[:, 0, 0, :1], [], [(2, 3, 5)]),
+    "padding": (lambda w, x: F.pad(x * 2, (1, 2, 0, 1), value=3.0), [], [(2, 5)]),
+    "sum": (lambda w, x: (x * w[0]).sum(-1), [(11,)], [(11,)]),
+    "two results": (lambda w, x: (y := F.layer_norm(x, [8]), y.relu()), [], [(8,)]),
+    "waves": (waves, [(3, 4)], [(5, 6)]),
+}
+
+
+@pytest.mark.parametrize("case", ONE_KERNEL)
+def test_is_one_kernel(gpu, case):
+    function, weights, shapes = ONE_KERNEL[case]
+    fast = gpu.matches_eager(gpu.model(function, *weights), rows(*shapes))
+    assert gpu.steps(fast) == ["rowwise"] and fast.explain().fallback_ops == []
+
+
+def test_a_norm_over_part_of_a_row_stores_only_its_statistics(gpu):
+    model = gpu.model(lambda w, x: F.rms_norm(x.view(-1, 3, 8), [8], eps=1e-6).flatten(1) + x)
+    assert gpu.steps(gpu.matches_eager(model, rows((24,)))) == ["rowwise", "rowwise"]
+
+
+def test_a_long_chain_is_cut_into_several_kernels(gpu):
+    def chain(w, x):
+        for _ in range(60):
+            x = (x + 1).sigmoid() * 3
+        return x + 0
+
+    model = gpu.model(lambda w, x: chain(w, x) + x)
+    assert len(gpu.steps(gpu.matches_eager(model, rows((4,)), batches=(5, 3)))) > 1
+
+
+def test_what_has_no_kernel_is_left_to_aten_and_named(gpu):
+    fast = gpu.matches_eager(gpu.model(lambda w, x: torch.where(x > 0, x, x * 2).cumsum(1).relu()), rows((5,)))
+    assert [fallback.op for fallback in fast.explain().fallback_ops] == ["aten.gt.Scalar", "aten.cumsum.default"]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_nan_and_infinity_stay_in_their_rows(gpu):
+    model = gpu.model(lambda w, x: (F.rms_norm(x, [6], eps=1e-6).relu(), x.clamp_min(0), F.silu(x)))
+    fast, x = gpu.matches_eager(model, rows((6,))), gpu.put(torch.randn(4, 6))
+    x[1, 2], x[2, 0] = torch.nan, torch.inf
+    torch.testing.assert_close(fast(x), model(x), equal_nan=True)
+
+
+def test_strided_unaligned_and_empty_inputs(gpu):
+    model = gpu.model(lambda w, x: F.layer_norm(x, [8]))
+    fast, memory = gpu.matches_eager(model, rows((8,))), gpu.put(torch.randn(81))
+    for x in (memory[1:].view(10, 8), memory[:80].view(8, 10).T, memory[:0].view(0, 8)):
+        torch.testing.assert_close(fast(x), model(x))
+
+
+def test_writing_to_a_result_leaves_the_weights_alone(gpu):
+    model = gpu.model(lambda w, x: (x * w[0], w[0].expand(x.shape[0], 4), w[0] * 2), (4,))
+    fast, x = gpu.matches_eager(model, rows((4,))), gpu.put(torch.randn(3, 4))
+    for result in fast(x):
+        result[0] = 0
+    torch.testing.assert_close(fast(x), model(x))
+
+
+def test_a_model_that_writes_to_its_argument_runs_in_aten(gpu):
+    fast, x = gpu.matches_eager(gpu.model(lambda w, x: x.mul_(2) + 1), rows((4,))), gpu.put(torch.ones(2, 4))
+    fast(x)
+    assert x.eq(2).all() and fast.explain().fallback_ops

@@ -1,0 +1,51 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from rowforge.models import MODELS
+
+
+def test_products_of_one_input_are_merged_and_aligned(gpu):
+    def model(w, x):
+        return F.linear(x, w[0], w[1]) * F.linear(x, w[2], w[3]), F.linear(x, w[4], w[5])
+
+    model = gpu.model(model, (5, 13), (5,), (5, 13), (5,), (3, 13), (3,))
+    fast = gpu.matches_eager(model, lambda batch: (torch.randn(batch, 13),), autocast=True)
+    assert [line.size for line in fast.explain().steps if line.place == "cuBLAS"] == ["16"]
+    assert all(result.is_contiguous() for result in fast(gpu.put(torch.randn(4, 13))))
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [lambda w, x: w @ x, lambda w, x: torch.bmm(w.expand(x.shape[0], -1, -1), x), lambda w, x: (x.mT @ w.T).mT],
+)
+def test_compressions_of_the_middle_axis_are_one_product(gpu, spelling):
+    model = gpu.model(lambda w, x: torch.cat([spelling(w[0], x), spelling(w[1], x).relu()], 1), (3, 11), (4, 11))
+    fast = gpu.matches_eager(model, lambda batch: (torch.randn(batch, 11, 16),), autocast=True)
+    assert gpu.steps(fast) == ["rowwise", "mix", "rowwise"]
+
+
+@pytest.mark.parametrize(("rank", "users", "ads", "width"), [(3, 70, 5, 16), (17, 64, 64, 24)])
+def test_v_x_xt_reads_user_columns_through_the_map(gpu, rank, users, ads, width):
+    def chain(w, v, user, ad, owner):
+        x = torch.cat([user[owner], ad], 1)
+        return (v * 0.1) @ x @ x.mT
+
+    def draw(batch):
+        v, ad = torch.randn(batch, rank, users + ads), torch.randn(batch, ads, width)
+        return v, torch.randn(3, users, width), ad, torch.randint(-3, 3, (batch,))
+
+    fast = gpu.matches_eager(gpu.model(chain), draw, batches=(1, 4), autocast=True)
+    assert gpu.steps(fast) == ["checked", "rowwise", "rowwise", "gram"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_reference_models(gpu, name):
+    family = MODELS[name]
+    config = family.PRESETS["small"]
+    model = family.build(config).to(gpu.device)
+    seeds = iter(range(100))
+    fast = gpu.matches_eager(
+        model, lambda batch: family.example_inputs(config, 2 * batch, next(seeds)), batches=(1, 5), autocast=True
+    )
+    assert name != "wukong" or fast.explain().fallback_ops == []

@@ -1,0 +1,94 @@
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from rowforge.backend import backend
+from rowforge.core.errors import OutOfRange
+
+
+def ranker(w, x, ids, offsets):
+    hidden = F.linear(torch.cat([x, F.embedding_bag(ids, w[0], offsets, mode="sum")], 1), w[1]).relu()
+    return F.linear(F.silu(F.linear(hidden, w[2])), w[3])
+
+
+def draw(batch, ids=None):
+    return torch.randn(batch, 8), torch.randint(20, (ids or 3 * batch + 1,)), torch.arange(batch) * 2
+
+
+def build(gpu):
+    return gpu.model(ranker, (20, 8), (16, 16), (16, 16), (3, 16))
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    graphs, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (graphs.append(graph), replay(graph)))
+    return graphs
+
+
+def test_results_outlive_later_replays_with_any_number_of_ids(real_gpu, replays):
+    model = build(real_gpu)
+    fast = real_gpu.matches_eager(model, draw)
+    batches = [real_gpu.put(draw(9, ids)) for ids in range(20, 26)]
+    replays.clear()
+    with torch.inference_mode():
+        results = [fast(*batch) for batch in batches[:3]]
+    results += [fast(*batch) for batch in batches[3:]]
+    assert len(replays) == 5 and len(set(replays)) == 1
+    torch.testing.assert_close(results, [model(*batch) for batch in batches])
+
+
+def test_no_size_compiles_and_graphs_are_bounded(real_gpu, replays, monkeypatch):
+    from rowforge.gpu import launch, replay
+
+    model = build(real_gpu)
+    fast = real_gpu.matches_eager(model, draw)
+    monkeypatch.delattr(launch.triton, "compile")
+    for batch in 2 * [*range(1, 40)]:
+        inputs = real_gpu.put(draw(batch))
+        torch.testing.assert_close(fast(*inputs), model(*inputs))
+    assert len(set(replays)) == replay.MOST_GRAPHS
+
+
+def test_a_bad_id_reaches_only_its_own_caller_on_any_stream(real_gpu):
+    model = build(real_gpu)
+    fast = real_gpu.matches_eager(model, draw)
+    batches = [real_gpu.put(draw(4 + number % 3)) for number in range(96)]
+    expected = [model(*batch).cpu() for batch in batches]
+    for _, ids, _ in batches[::7]:
+        ids[0] = 20
+    torch.cuda.synchronize()
+
+    def score(batch):
+        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+            try:
+                return fast(*batch).cpu()
+            except OutOfRange:
+                return None
+
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(score, batches))
+    torch.testing.assert_close(results, [x if number % 7 else None for number, x in enumerate(expected)])
+
+
+def test_refresh_replaces_weights_and_their_graphs(gpu):
+    fast, other = gpu.matches_eager(build(gpu), draw), build(gpu)
+    fast.refresh(other.state_dict())
+    gc.collect()
+    assert fast.check(other, [gpu.put(draw(37)) for _ in range(3)]).passed
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_the_backend_follows_live_weights_unless_frozen(gpu, freeze):
+    torch.compiler.reset()
+    model = build(gpu)
+    fast = torch.compile(model, backend=backend, options={"freeze": freeze})
+    with torch.no_grad():
+        for batch in (5, 7, 7, 7):
+            inputs = gpu.put(draw(batch))
+            torch.testing.assert_close(fast(*inputs), before := model(*inputs))
+        model.weights[3].data.mul_(2)
+        torch.testing.assert_close(fast(*inputs), before if freeze else 2 * before)
