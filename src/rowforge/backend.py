@@ -71,10 +71,10 @@ def _live(
         run, folded = executable.run, executable.fold(constants, {})
         return lambda *args: run(folded, *map(args.__getitem__, order))
 
-    if isinstance(analysis.batch, int):
+    if (place := analysis.batch_axis(analysis.batch)) is None:
         return build(pack=analysis.batch >= _ROWS_WORTH_PACKING)
     small, large = build(pack=False), build(pack=True)
-    position, axis, _ = analysis.batch_axis()
+    position, axis, _ = place
     index = inputs[position]
     return lambda *args: (large if args[index].shape[axis] >= _ROWS_WORTH_PACKING else small)(*args)
 

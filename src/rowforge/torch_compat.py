@@ -1,9 +1,13 @@
 """Every private part of torch that rowforge uses. They change between releases, and this is where to mend them."""
 
+import io
+import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._ops import OpOverload
@@ -121,7 +125,8 @@ def assumptions(mode: FakeTensorMode, symbols: set[Any]) -> list[Any]:
         bounds = shapes.var_to_range[symbol]
         guards += [symbol >= bounds.lower] if bounds.lower > 2 else []
         guards += [symbol <= bounds.upper] if bounds.upper < 2**62 else []
-    return [guard for guard in dict.fromkeys(guards) if guard.free_symbols and guard.free_symbols <= symbols]
+    implied = {guard for s in symbols for guard in (sympy.Ne(s, 1), sympy.Ge(s, 2), sympy.Gt(s, 1))}
+    return [g for g in dict.fromkeys(guards) if g.free_symbols and g.free_symbols <= symbols and g not in implied]
 
 
 def dynamo_name(placeholder: fx.Node) -> str:
@@ -134,3 +139,15 @@ def leaves_grad_mode_changed(module: fx.GraphModule) -> bool:
     """As a bare call of `torch.set_grad_enabled` does."""
     switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     return bool(switches) and switches[-1].args[0] != torch.is_grad_enabled()
+
+
+@contextmanager
+def quiet_tracing() -> Iterator[None]:
+    """Tracing logs an error, and prints the graph so far, before it raises it."""
+    loggers = map(logging.getLogger, ("torch._subclasses.fake_tensor", "torch.fx.experimental.recording"))
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stderr(io.StringIO()))
+        for logger in loggers:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield

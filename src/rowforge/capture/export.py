@@ -47,6 +47,8 @@ class Exported:
             zip(graph.find_nodes(op="placeholder"), self.program.graph_signature.input_specs, strict=True)
         )
         self.inputs = [x for x, spec in self.specs.items() if spec.kind is InputKind.USER_INPUT and is_tensor(x)]
+        if attempt.dynamic_shapes is None:
+            self._tie_related_axes()
         self.hints: dict[Any, int] = {}
         self.origins: dict[Any, tuple[int, int]] = {}  # The input and axis that give each symbol its value.
         for index, x in enumerate(self.inputs):
@@ -59,6 +61,21 @@ class Exported:
         return guess_batch(
             [sizes(x) for x in self.inputs], [sizes(x) for x in outputs(self.program.graph) if is_tensor(x)]
         )
+
+    def _tie_related_axes(self) -> None:
+        """`gather` asks only that one batch be no longer than the other. If they are equal here, they are one."""
+        extents = {size(extent): extent for x in self.inputs for extent in value(x).shape}
+        given = {
+            e: n
+            for x, shape in zip(self.inputs, self.attempt.shapes, strict=True)
+            for e, n in zip(sizes(x), shape, strict=True)
+        }
+        symbols = {extent for extent in extents if isinstance(extent, sympy.Symbol)}
+        for condition in assumptions(value(self.inputs[0]).fake_mode, symbols):
+            if isinstance(condition, sympy.Le | sympy.Ge) and set(condition.args) <= symbols:
+                first, second = condition.args
+                if given[first] == given[second]:
+                    bool(extents[first] == extents[second])  # Asking records it.
 
     def shapes_at(self, values: Mapping[Any, int]) -> list[tuple[int, ...]]:
         known = {**self.hints, **values}

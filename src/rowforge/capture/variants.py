@@ -17,7 +17,7 @@ from rowforge.core.rowwise import guess_batch
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.sizes import Sizes, parse
 from rowforge.runtime.structure import Structure, skeleton
-from rowforge.torch_compat import tree_leaves
+from rowforge.torch_compat import quiet_tracing, tree_leaves
 
 _MOST_VARIANTS = 8
 _GROWN = 5  # Export fixes any size of 1, so a batch of one is captured at this size.
@@ -60,7 +60,8 @@ class _Capture:
 
     def _export(self, attempt: Attempt) -> Exported:
         try:
-            return Exported(self.model, self.args, self.kwargs, attempt)
+            with quiet_tracing():
+                return Exported(self.model, self.args, self.kwargs, attempt)
         except Exception as error:  # Tracing runs the user's code, which may raise anything.
             cause = str(error).strip().partition("\n")[0]
             raise CaptureError(
@@ -89,17 +90,20 @@ class _Capture:
         matching = [[axis for axis, extent in enumerate(shape) if extent == batch] for shape in self.shapes]
         # An input without the batch in it may be jagged ids, offsets with their total, or a request's features.
         first = [axes[:1] or [0][: len(shape)] for axes, shape in zip(matching, self.shapes, strict=True)]
-        every = [axes or one for axes, one in zip(matching, first, strict=True)]
-        for choice in [first] if first == every else [first, every]:
-            yield Attempt(self._grown(batch, choice), choice)
+        last = [axes[-1:] or one for axes, one in zip(matching, first, strict=True)]
+        size = batch if batch > 1 else _GROWN
+        for choice in [first] if first == last else [first, last]:
+            yield Attempt(self._grown(batch, size, choice), choice)
+        # Tracing can fix a size because it happens to equal a width.
+        yield Attempt(self._grown(batch, 2 * size + 1, first), first)
         # `len(x)` fixes a size unless Dynamo traces it. A graph module has no such Python in it.
         if not any(isinstance(module, fx.GraphModule) for module in self.model.modules()):
-            yield Attempt(self._grown(batch, first), first, strict=True)
+            yield Attempt(self._grown(batch, size, first), first, strict=True)
 
-    def _grown(self, batch: int, choice: list[list[int]]) -> list[tuple[int, ...]]:
+    def _grown(self, batch: int, size: int, choice: list[list[int]]) -> list[tuple[int, ...]]:
         def grow(extent: int, rank: int) -> int:
-            if batch < 2 and (extent == batch or (extent == batch + 1 and rank == 1)):
-                return extent - batch + _GROWN
+            if extent == batch or (extent == batch + 1 and rank == 1):
+                return extent - batch + size
             return _GROWN if extent < 2 and rank == 1 else extent
 
         return [

@@ -82,7 +82,7 @@ class Reference:
         """Why agreement on these batches would show nothing, if so."""
         if not all(output.isfinite().all() for output in _columns(self.eager)):
             return "PyTorch's own result isn't finite"
-        first, *others = [_numbers(result) for result in self.eager]
+        first, *others = sorted(map(_numbers, self.eager), key=lambda outputs: -sum(map(Tensor.numel, outputs)))
         if not any(_changed(a, b) for other in others for a, b in zip(first, other, strict=True)):
             return "no output changes with the inputs"
         return ""

@@ -110,12 +110,18 @@ def _bmm(node: fx.Node, left: fx.Node, right: fx.Node) -> Carried:
 
 @_rule(aten.embedding)
 def _embedding(node: fx.Node, table: fx.Node, ids: fx.Node, *_: Any) -> Carried:
-    return [(ids, range(_rank(ids))), *_whole(table)]
+    """Here and below, a table isn't listed: it is complete before any row looks into it, whatever made it."""
+    return [(ids, range(_rank(ids)))]
+
+
+@_rule(aten.index_select)
+def _index_select(node: fx.Node, table: fx.Node, dim: int, ids: fx.Node) -> Carried | None:
+    return _embedding(node, table, ids) if _rank(table) and dim % _rank(table) == 0 else None
 
 
 @_rule(ops.bag)
 def _bag(node: fx.Node, table: fx.Node, ids: fx.Node, offsets: None, weights: fx.Node | None, *_: Any) -> Carried:
-    return [*((x, _except(x, [-1])) for x in (ids, weights) if x), *_whole(table)]
+    return [(x, _except(x, [-1])) for x in (ids, weights) if x]
 
 
 @_rule(aten.gather)

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -37,9 +38,10 @@ NO_RULE = "there is no native code for it"
 
 @dataclass(frozen=True)
 class Rows:
-    """`axis` counts outer x batch x inner. [B, 9, 64] and its reshape [B * 9, 64] are both Rows(0)."""
+    """`axis` counts outer x batch x inner. [B, 9, 64] and its reshape [B * 9, 64] are both Rows(B, 0)."""
 
-    axis: int
+    batch: Size
+    axis: int = 0
     outer: int = 1
 
 
@@ -49,7 +51,7 @@ def guess_batch(taken: Sequence[Sequence[Size]], returned: Sequence[Sequence[Siz
     leading = Counter(shape[0] for shape in taken if shape)
     found = [shape[0] for shape in returned if shape and shape[0] in extents]
     if found := [extent for extent in found if extent != 1 or leading[1] or leading[2]]:
-        return max(found, key=lambda extent: (extent != 1, leading[extent]))
+        return max(found, key=lambda extent: (leading[extent], extent != 1, not isinstance(extent, int)))
     firsts = [shape[0] for shape in taken if len(shape) > 1] or [shape[0] for shape in taken if shape]
     return max(Counter(firsts).most_common(), key=lambda pair: (pair[0] != 1, pair[1]))[0] if firsts else None
 
@@ -59,13 +61,18 @@ def is_ragged(node: fx.Node) -> bool:
 
 
 class Analysis:
-    """Labels each value constant (it depends on weights alone), per-row, or neither: shared, or jagged."""
+    """Labels each value constant (it depends on weights alone), per-row, or neither: shared, or jagged.
+
+    Besides the batch, any other leading size that varies counts rows of its own, as the requests of a batch do.
+    """
 
     def __init__(self, graph: fx.Graph) -> None:
         self._inputs = inputs(graph)
         taken, returned = ([sizes(x) for x in nodes if is_tensor(x)] for nodes in (self._inputs, outputs(graph)))
-        varying = [shape for shape in returned if not is_static(shape)]
-        self.batch = guess_batch(taken, varying or returned) or 1
+        self.batch = guess_batch(taken, returned) or 1
+        leading = [shape[0] for shape in taken if len(shape) > 1 and not is_static(shape[:1])]
+        bags = [sizes(node)[0] for node in graph.nodes if is_ragged(node) and not is_static(sizes(node))]
+        self._batches = [self.batch, *(extent for extent in (*leading, *bags) if self.batch_axis(extent))]
         self.constants = derived_from(graph, weights(graph))
         self.rows: dict[fx.Node, Rows] = {}
         self.obstacles: dict[fx.Node, str] = {}  # Why an operator can't run one row at a time.
@@ -80,93 +87,102 @@ class Analysis:
                 if is_tensor(node) and (seed := self._seed(node)):
                     self.rows[node] = seed
 
-    def batch_axis(self) -> tuple[int, int, int]:
+    def batch_axis(self, batch: Size) -> tuple[int, int, int] | None:
         """Where a call shows a batch size that varies: which input, which axis, and by how much it is longer."""
-        return next(
-            (position, axis, int(extent - self.batch))
+        places = (
+            (position, axis, int(extent - batch))
             for position, x in enumerate(self._inputs)
             for axis, extent in enumerate(sizes(x) if is_tensor(x) else ())
-            if not isinstance(extent, int) and (extent - self.batch).is_Integer
+            if not isinstance(extent, int) and (extent - batch).is_Integer
         )
+        return next(places, None)
 
     def cut(self, user: fx.Node, argument: fx.Node) -> Rows | None:
         """How `user` sees `argument`: in rows, or whole."""
-        return self.rows.get(argument) or self._cuts.get((user, argument))
-
-    def row_shape(self, node: fx.Node, rows: Rows | None) -> tuple[int, ...]:
-        """The shape that `node` would have in a batch of one."""
-        shape = [
-            quotient(extent, self.batch) if rows and axis == rows.axis else extent
-            for axis, extent in enumerate(sizes(node))
-        ]
-        if not is_static(shape):
-            raise Unsupported(VARIES)
-        return tuple(shape)  # type: ignore[arg-type]
-
-    def lead(self, node: fx.Node, rows: Rows) -> int:
-        """How many times the batch starts over as the elements of `node` are listed in order."""
-        return math.prod(sizes(node)[: rows.axis]) * rows.outer
+        rows = self.rows.get(argument)
+        return rows if rows and rows.batch == self.rows[user].batch else self._cuts.get((user, argument))
 
     def _seed(self, node: fx.Node) -> Rows | None:
         shape = sizes(node)
-        if self.batch == 1:
-            return Rows(0) if is_static(shape) else None
-        axes = [axis for axis, extent in enumerate(shape) if extent == self.batch]
-        axes += [axis for axis, extent in enumerate(shape) if quotient(extent, self.batch)]
-        return next((Rows(axis) for axis in axes if is_static(shape[:axis] + shape[axis + 1 :])), None)
+        if self._is_one_row(node):
+            return Rows(1)
+        exact = [Rows(batch, axis) for batch in self._batches for axis, extent in enumerate(shape) if extent == batch]
+        whole = [
+            Rows(b, axis) for b in self._batches for axis, extent in enumerate(shape) if b != 1 and quotient(extent, b)
+        ]
+        candidates = sorted(exact + whole, key=lambda rows: rows.batch != self.batch)
+        return next((rows for rows in candidates if is_static(shape[: rows.axis] + shape[rows.axis + 1 :])), None)
+
+    def _is_one_row(self, node: fx.Node) -> bool:
+        """A value whose size doesn't follow the batch is a batch of one, and one row has no other to mix with."""
+        return (self.batch == 1 or not isinstance(self.batch, int)) and is_static(sizes(node))
 
     def _follow(self, node: fx.Node) -> Rows:
         if node.op != "call_function" or not is_tensor(node):
             raise Unsupported(NO_RULE)
-        sized = family(node) in (aten.reshape, aten.expand, aten.full)
-        scalars = [x for x in node.all_input_nodes if not is_tensor(x)]
-        if is_ragged(node):
-            if not quotient(sizes(node)[0], self.batch) or node.args[0] in self.rows:
+        carried = carried_axes(node) if not is_ragged(node) else []
+        if is_ragged(node) or (self._is_one_row(node) and all(self._is_one_row(x) for x, _ in carried or ())):
+            rows = self._seed(node)
+            if rows is None or rows.axis:
                 raise Unsupported("its bags don't divide among the rows")
-            rows = Rows(0)
-        elif self.batch == 1:
-            rows = Rows(0)  # One row has no other to mix with.
         elif family(node) is aten.reshape:
             rows = self._through_reshape(node, node.all_input_nodes[0])
-        elif (carried := carried_axes(node)) is not None:
+        elif carried is not None:
             rows = self._through(node, carried)
         else:
             raise Unsupported(NO_RULE)
-        if scalars and not sized:
+        if family(node) not in (aten.reshape, aten.expand, aten.full) and not all(map(is_tensor, node.all_input_nodes)):
             raise Unsupported("it takes a number that varies from call to call")
-        self.row_shape(node, rows)
+        row_shape(node, rows)
         return rows
 
     def _through_reshape(self, node: fx.Node, x: fx.Node) -> Rows:
         if x not in self.rows:
-            raise Unsupported(self._unlabelled(x))
-        lead = self.lead(x, self.rows[x])
+            raise Unsupported(_why_unlabelled(x))
+        batch, before = self.rows[x].batch, lead(x, self.rows[x])
         for axis, extent in enumerate(sizes(node)):
-            if quotient(extent, lead * self.batch):
-                return Rows(axis, lead)
-            if not isinstance(extent, int) or not extent or lead % extent:
+            if quotient(extent, before * batch):
+                return Rows(batch, axis, before)
+            if not isinstance(extent, int) or not extent or before % extent:
                 break
-            lead //= extent
+            before //= extent
         raise Unsupported(MIXES)
 
     def _through(self, node: fx.Node, carried: Carried) -> Rows:
-        found = {(axes[self.rows[x].axis], self.rows[x].outer) for x, axes in carried if x in self.rows}
+        labels = {x: self.rows[x] for x, _ in carried if x in self.rows and self.rows[x].batch != 1}
+        found = {(labels[x].batch, axes[labels[x].axis], labels[x].outer) for x, axes in carried if x in labels}
         if not found and family(node) in (aten.expand, aten.full) and (seed := self._seed(node)):
-            found = {(seed.axis, seed.outer)}
+            found = {(seed.batch, seed.axis, seed.outer)}
         if not found:
-            raise Unsupported(self._unlabelled(node))
-        axis, outer = found.pop()
+            raise Unsupported(_why_unlabelled(node))
+        batch, axis, outer = found.pop()
         if found or axis is None:
             raise Unsupported(MIXES)
         for x, axes in carried:
             own = axes.index(axis) if axis in axes and sizes(x)[axes.index(axis)] != 1 else None
-            needed = None if own is None else Rows(own, outer)
+            needed = None if own is None else Rows(batch, own, outer)
             if needed and x not in self.rows and sum(other is x for other, _ in carried) == 1:
                 self._cuts[node, x] = needed
-            if self.cut(node, x) != needed:
+            elif labels.get(x) != needed:
                 raise Unsupported(MIXES)
-            self.row_shape(x, needed)
-        return Rows(axis, outer)
+            row_shape(x, needed)
+        return Rows(batch, axis, outer)
 
-    def _unlabelled(self, node: fx.Node) -> str:
-        return "it is computed once for the whole batch" if is_static(sizes(node)) else VARIES
+
+def row_shape(node: fx.Node, rows: Rows | None) -> tuple[int, ...]:
+    """The shape that `node` would have in a batch of one."""
+    shape: list[Any] = list(sizes(node))
+    if rows and shape:
+        shape[rows.axis] = quotient(shape[rows.axis], rows.batch)
+    if not is_static(shape):
+        raise Unsupported(VARIES)
+    return tuple(shape)
+
+
+def lead(node: fx.Node, rows: Rows) -> int:
+    """How many times the batch starts over as the elements of `node` are listed in order."""
+    return math.prod(sizes(node)[: rows.axis]) * rows.outer
+
+
+def _why_unlabelled(node: fx.Node) -> str:
+    return "it is computed once for the whole batch" if is_static(sizes(node)) else VARIES

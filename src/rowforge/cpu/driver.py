@@ -1,7 +1,7 @@
 """Emits a whole program: a function for each kind of step, and the loop that carries blocks of rows through them.
 
 The entry point takes two arrays of 64-bit words. One has the addresses of the fixed operands. The other, the frame,
-has `FRAME`, then the addresses of the other operands (a stream's followed by its element count and line length)
+has `FRAME`, then the addresses of the other operands (a measured one's followed by its element count and line length)
 and of the outputs.
 """
 
@@ -131,7 +131,7 @@ class _Driver:
         slots, cursors = {}, {True: fixed, False: varying}
         for buffer in (*self.program.operands, *self.program.outputs):
             slots[buffer] = cursors[buffer.fixed]
-            cursors[buffer.fixed] += 3 if buffer.role is Role.STREAM else 1
+            cursors[buffer.fixed] += 3 if buffer.measured else 1
         return slots
 
     def _locate(
@@ -147,7 +147,7 @@ class _Driver:
             total, length = (slots[buffer] + 1).load(), (slots[buffer] + 2).load()
             return [base + length * view.offset, (length * (view.offset + 1) <= total).select(length, 0)]
         if buffer.role is Role.TABLE:
-            return [base, buffer.shape[0]]
+            return [base, (slots[buffer] + 1).load() // buffer.shape[1] if buffer.measured else buffer.shape[0]]
         return [base + view.offset + (first + start) * (buffer.size if buffer.per_row else 0)]
 
     def _function(self, step: Step) -> tuple[Any, list[View]]:

@@ -15,7 +15,7 @@ from rowforge.cpu.target import Target
 from rowforge.cpu.threads import cores
 from rowforge.rows.faults import Fault, out_of_range
 from rowforge.rows.interpret import batch_shape
-from rowforge.rows.ir import Program, Role
+from rowforge.rows.ir import Program
 from rowforge.runtime.memory import Arena, arenas
 
 _CPU = torch.device("cpu")
@@ -47,8 +47,8 @@ class NativeKernel:
         self.worker_bytes = memory.worker_bytes
         scheduler = Scheduler(program, target, memory.block)
         self.workers, self.split = lru_cache(1024)(scheduler.workers), lru_cache(1024)(scheduler.split)
-        self.streams = [buffer.role is Role.STREAM for buffer in program.operands if not buffer.fixed]
-        words = len(driver.FRAME) + len(self.streams) + 2 * sum(self.streams) + len(program.outputs)
+        self.measured = [buffer.measured for buffer in program.operands if not buffer.fixed]
+        words = len(driver.FRAME) + len(self.measured) + 2 * sum(self.measured) + len(program.outputs)
         self.frame = struct.Struct(f"{words}q").pack
 
     def bind(self, *fixed: Tensor) -> Any:
@@ -59,8 +59,8 @@ class NativeKernel:
         outputs = [torch.empty(batch_shape(out, rows), dtype=out.dtype, device=_CPU) for out in self.program.outputs]
         kept = list(map(Tensor.contiguous, varying))
         words: list[int] = []
-        for tensor, is_stream in zip(kept, self.streams, strict=True):
-            words += (tensor.data_ptr(), tensor.numel(), tensor.shape[-1]) if is_stream else (tensor.data_ptr(),)
+        for tensor, measured in zip(kept, self.measured, strict=True):
+            words += (tensor.data_ptr(), tensor.numel(), tensor.shape[-1]) if measured else (tensor.data_ptr(),)
         words += map(Tensor.data_ptr, outputs)
         workers = cores.take(self.workers(rows, self.threads or torch.get_num_threads()))
         try:

@@ -5,10 +5,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from rowforge.core.graph import arguments, family, sizes, value
+from rowforge.core.graph import arguments, family, is_view, sizes, value
 from rowforge.rewrites.rule import Fidelity, Site, rewrite
 
 aten = torch.ops.aten
+
+
+def _is_weight(x: fx.Node) -> bool:
+    while is_view(x) or family(x) in (aten._to_copy, aten.clone):
+        x = x.all_input_nodes[0]
+    return "weight" in x.meta
 
 
 def _linear(site: Site, x: fx.Node, matrix: fx.Node, bias: fx.Node | None = None) -> fx.Node:
@@ -17,6 +23,9 @@ def _linear(site: Site, x: fx.Node, matrix: fx.Node, bias: fx.Node | None = None
 
 @rewrite(Fidelity.EXACT, aten.mm.default)
 def mm_as_linear(site: Site, x: fx.Node, matrix: fx.Node) -> fx.Node:
+    if _is_weight(x) and not _is_weight(matrix):
+        product = site.call(aten.linear.default, site.call(aten.permute.default, matrix, [1, 0]), x)
+        return site.call(aten.permute.default, product, [1, 0])
     return _linear(site, x, matrix)
 
 
@@ -39,6 +48,8 @@ def mv_as_linear(site: Site, x: fx.Node, vector: fx.Node) -> fx.Node:
 def _repeated_matrix(site: Site, x: fx.Node) -> fx.Node | None:
     """The one matrix that `x` holds in every slice, which is how matmul broadcasts a weight."""
     matrix = sizes(x)[1:]
+    if sizes(x)[0] == 1 and _is_weight(x):
+        return site.call(aten.select.int, x, 0, 0)
     if family(x) is aten.reshape and sizes(source := arguments(x)["self"])[-2:] == matrix:
         x = source
     if family(x) is not aten.expand:

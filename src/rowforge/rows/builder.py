@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -60,7 +61,11 @@ class Value:
         return out
 
     def view(self) -> View:
-        return self.expr if isinstance(self.expr, View) else self.copied()
+        return self.expr if isinstance(self.expr, View) else self._copy
+
+    @cached_property
+    def _copy(self) -> View:
+        return self.copied()
 
     def stored(self) -> "Value":
         return self if isinstance(self.expr, Literal) else replace(self, expr=self.view())

@@ -15,7 +15,7 @@ def describe(step: Step) -> tuple[str, str, str]:
             return "product", size, operations
         case Lookup():
             kind = "lookup" if step.ids.shape[-1:] == (1,) else f"{step.mode} of a bag"
-            return kind, _size(step), f"from {step.table.shape[0]:,} rows"
+            return kind, _size(step), f"from {step.table.shape[0]:,} rows" * step.table.buffer.fixed
         case Map(reduce=None):
             picks = any(isinstance(part, Pick) for part in walk(step))
             return (

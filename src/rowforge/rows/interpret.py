@@ -96,7 +96,7 @@ class _Run:
                 return flat[self.strided(expr.base, torch.arange(len(flat))) + self.evaluate(expr.offset)]
 
     def look_up(self, step: Lookup) -> Tensor:
-        table = self.memory[step.table.buffer]
+        table = self.memory[step.table.buffer].view(-1, step.out.shape[-1])
         ids = self.strided(step.ids)
         offsets, weights = (self.strided(view) if view else None for view in (step.offsets, step.weights))
         if offsets is not None:

@@ -20,7 +20,7 @@ class Role(Enum):
     OUTPUT = "output"
     SHARED = "shared"  # The same for every row.
     WEIGHT = "weight"  # A product's matrix, which the back end may lay out as it likes.
-    TABLE = "table"
+    TABLE = "table"  # Unless it is fixed, only a call knows how many entries it has.
     STREAM = "stream"  # Flat ids, offsets or weights of bags. Only a call knows its length.
 
 
@@ -35,6 +35,11 @@ class Buffer:
     @property
     def per_row(self) -> bool:
         return self.role in (Role.SCRATCH, Role.INPUT, Role.OUTPUT)
+
+    @property
+    def measured(self) -> bool:
+        """Whether each call has to say how large it is."""
+        return self.role is Role.STREAM or (self.role is Role.TABLE and not self.fixed)
 
     @property
     def size(self) -> int:

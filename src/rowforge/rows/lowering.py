@@ -1,5 +1,6 @@
 """The state of lowering one region, and the table of operators that can be lowered."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,8 @@ import torch
 from torch import fx
 
 from rowforge.core.errors import Unsupported
-from rowforge.core.graph import arguments, family, is_tensor, value
-from rowforge.core.rowwise import NO_RULE, Analysis, Rows
+from rowforge.core.graph import arguments, family, is_static, is_tensor, sizes, value
+from rowforge.core.rowwise import NO_RULE, VARIES, Analysis, Rows, row_shape
 from rowforge.rows.builder import Builder, Value
 from rowforge.rows.ir import Buffer, Role, View
 
@@ -58,7 +59,7 @@ class Lowering(Builder):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.analysis.row_shape(self.node, self.analysis.rows[self.node])
+        return row_shape(self.node, self.analysis.rows[self.node])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -74,9 +75,7 @@ class Lowering(Builder):
         return found.to(dtype or found.dtype)
 
     def whole(self, node: fx.Node, role: Role) -> View:
-        """A weight or a table."""
-        if node in self.analysis.rows:
-            raise Unsupported(f"its {role.value} depends on the batch")
+        """A weight, or a table of any rank as a matrix."""
         return self._operand(Source(node, role)).view()
 
     def stream(self, node: fx.Node) -> View:
@@ -102,7 +101,17 @@ class Lowering(Builder):
             tensor = value(source.node)
             if tensor.device.type != "cpu" or tensor.layout != torch.strided:
                 raise Unsupported("there is native code only for dense tensors on the CPU")
-            shape = () if source.role is Role.STREAM else self.analysis.row_shape(source.node, source.rows)
             fixed = source.node in self.analysis.constants and source.role not in (Role.INPUT, Role.STREAM)
-            self.operands[source] = self.buffer(source.role, shape, tensor.dtype, fixed=fixed)
+            self.operands[source] = self.buffer(source.role, _shape(source, fixed), tensor.dtype, fixed=fixed)
         return self.operands[source]
+
+
+def _shape(source: Source, fixed: bool) -> tuple[int, ...]:
+    if source.role is Role.STREAM:
+        return ()
+    if source.role is not Role.TABLE:
+        return row_shape(source.node, source.rows)
+    entries, *entry = sizes(source.node)
+    if not is_static(entry):
+        raise Unsupported(VARIES)
+    return entries if fixed else 1, math.prod(entry)

@@ -10,6 +10,7 @@ from torch import fx
 from rowforge.core.errors import Unsupported
 from rowforge.core.graph import (
     Fallback,
+    Size,
     depends_on_layout,
     has_effect,
     is_random,
@@ -19,7 +20,7 @@ from rowforge.core.graph import (
     operator_name,
     value,
 )
-from rowforge.core.rowwise import NO_RULE, Analysis
+from rowforge.core.rowwise import NO_RULE, Analysis, lead
 from rowforge.rows import pointwise, structured  # noqa: F401  (they register their lowerings)
 from rowforge.rows.fuse import fuse
 from rowforge.rows.ir import Map, Program, Role, views
@@ -32,15 +33,16 @@ LARGEST_ROW = 1 << 18  # Bytes. Past this, keeping a row in cache is a lost caus
 @dataclass(frozen=True)
 class Region:
     program: Program
+    batch: Size
     sources: tuple[Source, ...]  # Of the program's operands.
     results: tuple[fx.Node, ...]  # What its outputs are.
 
 
 @dataclass
 class Stage:
-    """A region, and the nodes that ATen runs after it."""
+    """A region for each batch that has one, and the nodes that ATen runs after them."""
 
-    native: list[fx.Node] = field(default_factory=list)
+    native: dict[Size, list[fx.Node]] = field(default_factory=dict)
     rest: list[fx.Node] = field(default_factory=list)
 
 
@@ -64,21 +66,22 @@ class Partition:
             if node in self.reasons and _does_work(node)
         ]
 
-    def region(self, stage: Stage) -> Region:
+    def region(self, nodes: list[fx.Node]) -> Region:
         row = Lowering(self.analysis, pack=self.pack)
-        for node in stage.native:
+        for node in nodes:
             row.add(node)
-        results = tuple(node for node in stage.native if node in self._exported)
+        results = tuple(node for node in nodes if node in self._exported)
         outputs = []
         for node in results:
             result, rows = row.values[node], self.analysis.rows[node]
-            shape = result.shape if self.analysis.lead(node, rows) == 1 and rows.axis == 0 else (1, *result.shape)
+            shape = result.shape if lead(node, rows) == 1 and rows.axis == 0 else (1, *result.shape)
             outputs.append(row.buffer(Role.OUTPUT, shape, result.dtype))
             row.steps.append(Map(outputs[-1].view(), result.reshape(shape).expr))
         steps = fuse(row.steps)
         used = {view.buffer for view in views(steps)}
         sources = sorted((s for s in row.operands if row.operands[s] in used), key=lambda s: not row.operands[s].fixed)
-        return Region(Program(tuple(row.operands[s] for s in sources), tuple(outputs), steps), tuple(sources), results)
+        program = Program(tuple(row.operands[s] for s in sources), tuple(outputs), steps)
+        return Region(program, self.analysis.rows[nodes[0]].batch, tuple(sources), results)
 
     def _try(self, node: fx.Node) -> None:
         """Lowers the node on its own, so that what can be lowered is stated in one place."""
@@ -143,8 +146,10 @@ class Partition:
                 stages.append(Stage())
             if node.op == "output" or mutates(node):
                 writes.append(node)  # After all that reads the inputs.
+            elif native:
+                stages[stage].native.setdefault(self.analysis.rows[node].batch, []).append(node)
             else:
-                (stages[stage].native if native else stages[stage].rest).append(node)
+                stages[stage].rest.append(node)
         stages[-1].rest += writes
         return stages
 

@@ -137,6 +137,13 @@ def _embedding(row: Lowering, table: fx.Node, ids: fx.Node, *_: Any) -> Value:
     return _look_up(row, table, singles, labels=(row.label(ids), ""))
 
 
+@lowers(aten.index_select)
+def _index_select(row: Lowering, table: fx.Node, dim: int, ids: fx.Node) -> Value:
+    if not row.shape or dim % len(row.shape):
+        raise Unsupported("there is native code for it only on the first axis")
+    return _embedding(row, table, ids)
+
+
 @lowers(ops.bag)
 def _bag(row: Lowering, table: fx.Node, ids: fx.Node, offsets: Any, weights: Any, *options: Any) -> Value:
     read = row.stream if offsets else lambda x: row.read(x).view()
@@ -148,9 +155,10 @@ def _bag(row: Lowering, table: fx.Node, ids: fx.Node, offsets: Any, weights: Any
 
 def _look_up(row: Lowering, table: fx.Node, *args: Any, labels: tuple[str, str]) -> Value:
     _floats(row)
-    out = row.scratch(row.shape, row.dtype)
-    row.steps.append(replace(Lookup(out, row.whole(table, Role.TABLE), *args), labels=labels))
-    return row.load(out)
+    entries = row.whole(table, Role.TABLE)
+    out = row.scratch((*row.shape[: len(row.shape) + 1 - value(table).ndim], entries.shape[1]), row.dtype)
+    row.steps.append(replace(Lookup(out, entries, *args), labels=labels))
+    return row.load(out).reshape(row.shape)
 
 
 @lowers(aten.gather)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 
+from rowforge.core.graph import inputs, is_tensor, outputs, sizes
 from rowforge.runtime.sizes import Sizes
 from rowforge.runtime.structure import Structure
 from rowforge.torch_compat import TreeSpec
@@ -17,6 +18,11 @@ class Variant:
     sizes: Sizes
     graph: fx.Graph
     returns: TreeSpec
+
+    @property
+    def empty(self) -> bool:
+        """Whether it is for an empty batch."""
+        return any(0 in sizes(x) for x in (*inputs(self.graph), *outputs(self.graph)) if is_tensor(x))
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,9 @@ class CompiledModel:
 
     def explain(self) -> Plan:
         """How the model runs: print it. Its `fallback_ops` are what ATen still runs, each with the reason."""
-        return Plan.of([executable.plan for executable in self._executables], self._captured.notes)
+        pairs = zip(self._executables, self._captured.variants, strict=True)
+        plans = [executable.plan for executable, variant in pairs if not variant.empty]
+        return Plan.of(plans or [self._executables[0].plan], self._captured.notes)
 
     def check(self, model: Callable[..., Any], batches: Iterable[tuple[Any, ...]]) -> Verdict:
         """Compares with eager PyTorch on `batches`, each a tuple of arguments, and raises CheckFailed unless it agrees.

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, fx
 
-from rowforge.core.graph import inputs, prune
-from rowforge.core.rowwise import Analysis
+from rowforge.core.graph import Size, inputs, prune
+from rowforge.core.rowwise import lead, row_shape
 from rowforge.rows.describe import describe
 from rowforge.rows.ir import Program, Role
 from rowforge.rows.lowering import Source
@@ -58,8 +58,8 @@ class _Assembler:
         self.own.update(self.copies.values())
         self.inputs = inputs(graph)
         for stage in partition.stages:
-            if stage.native:
-                self._launch(partition.region(stage))
+            for nodes in stage.native.values():
+                self._launch(partition.region(nodes))
             for node in stage.rest:
                 if node not in self.copies:
                     self.copies[node] = self.staged.node_copy(node, self.copies.__getitem__)
@@ -73,23 +73,21 @@ class _Assembler:
 
     def _launch(self, region: Region) -> None:
         self.regions.append(region)
-        kernel, rows = self.engine.kernel(region.program), self._rows(self.analysis)
+        kernel, rows = self.engine.kernel(region.program), self._rows(region.batch)
         operands = [self._operand(source, rows) for source in region.sources]
         fixed = sum(buffer.fixed for buffer in region.program.operands)
         results = self._call(kernel.run, self._call(kernel.bind, *operands[:fixed]), rows, *operands[fixed:])
         for index, node in enumerate(region.results):
             self.copies[node] = self._call(operator.getitem, results, index)
             cut = self.analysis.rows[node]
-            if self.analysis.lead(node, cut) > 1 or cut.axis:
-                shape = self.analysis.row_shape(node, cut)
-                self.copies[node] = self._call(
-                    from_rows, self.copies[node], self.analysis.lead(node, cut), shape, cut.axis
-                )
+            if lead(node, cut) > 1 or cut.axis:
+                shape = row_shape(node, cut)
+                self.copies[node] = self._call(from_rows, self.copies[node], lead(node, cut), shape, cut.axis)
 
-    def _rows(self, analysis: Analysis) -> Any:
-        if isinstance(analysis.batch, int):
-            return analysis.batch
-        position, axis, excess = analysis.batch_axis()
+    def _rows(self, batch: Size) -> Any:
+        if (place := self.analysis.batch_axis(batch)) is None:
+            return batch
+        position, axis, excess = place
         extent = self.staged.call_method("size", (self.copies[self.inputs[position]], axis))
         self.own.add(extent)
         return self._call(operator.sub, extent, excess) if excess else extent
@@ -100,11 +98,11 @@ class _Assembler:
             return self.staged.call_function(self.engine.pack, (node,))
         if source.rows is None:
             return node
-        lead = self.analysis.lead(source.node, source.rows)
-        if lead == 1 and source.node.op == "placeholder":
+        before = lead(source.node, source.rows)
+        if before == 1 and source.node.op == "placeholder":
             return node
-        size = math.prod(self.analysis.row_shape(source.node, source.rows))
-        return self._call(to_rows, node, lead, rows, size // lead)
+        size = math.prod(row_shape(source.node, source.rows))
+        return self._call(to_rows, node, before, rows, size // before)
 
 
 def to_rows(x: Tensor, lead: int, rows: int, rest: int) -> Tensor:

@@ -92,6 +92,7 @@ class Structure:
         if isinstance(part, Slot):
             placed = f"{x}.is_cpu" if part.device.type == "cpu" else f"{x}.device == {source.name(part.device)}"
             plain = f"(type({x}) is {source.name(Tensor)} or {source.name(_is_plain)}({x}))"
+            plain += f" and {x}.layout is {source.name(torch.strided)}"
             require(f"{plain} and {x}.dtype is {source.name(part.dtype)} and {placed} and {x}.ndim == {part.rank}")
             self._tensors.append(x)
             self.labels.append(label)
@@ -128,7 +129,9 @@ def _refuse(label: str, expected: Any, given: Any) -> NoReturn:
         missing, extra = [key for key in expected if key not in given], [key for key in given if key not in expected]
         problems = [f"lacks {missing}"] * bool(missing) + [f"has {extra}, which the example didn't"] * bool(extra)
         raise BadArgument(f"{label} {' and '.join(problems)}.")
-    found = _describe(skeleton(given)) if _is_plain(given) or not isinstance(given, Tensor) else type(given).__name__
+    found = _describe(skeleton(given))
+    if isinstance(given, Tensor) and not (_is_plain(given) and given.layout is torch.strided):
+        found = f"a {type(given).__name__} with layout {given.layout}"
     raise BadArgument(f"{label} has to be {_describe(expected)}, as in the example, but it is {found}.")
 
 

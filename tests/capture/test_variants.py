@@ -1,0 +1,125 @@
+from collections import namedtuple
+
+import pytest
+import torch
+from harness import Lambda, assert_matches_eager, floats
+from torch import nn
+from torch.export import Dim
+
+import rowforge
+from rowforge.core.errors import BadArgument, CaptureError
+
+
+@pytest.mark.parametrize("example", [1, 3, 200])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 if x.shape[0] == 1 else x + 1,
+        lambda x: x * 2 if x.shape[0] > 100 else x + 1,
+        lambda x: x * 2 if x.shape[0] % 2 else x + 1,
+        lambda x: x.sum(1, keepdim=True).squeeze(),
+        lambda x: x / x.shape[0],
+        lambda x: x.view(len(x), 2, 2).sum(1),
+    ],
+    ids=["one", "range", "parity", "squeeze", "size", "len"],
+)
+def test_every_side_of_a_branch_on_the_batch_size(function, example):
+    model = Lambda(lambda m, x: function(x))
+    fast = rowforge.compile(model, (torch.randn(example, 4),))
+    assert fast.check(model, map(floats([4]), (1, 2, 3, 100, 101, 500))).passed
+
+
+def test_a_branch_on_another_size_being_one():
+    model = Lambda(lambda m, x, y: x + (y.sum(0) if y.shape[0] > 1 else -y))
+    fast = rowforge.compile(model, (torch.randn(9, 4), torch.randn(3, 4)))
+    assert fast.check(model, [(torch.randn(a, 4), torch.randn(b, 4)) for a in (1, 5) for b in (1, 6)]).passed
+
+
+@pytest.mark.parametrize("example", [1, 3])
+def test_the_batch_may_be_the_second_axis_and_as_long_as_the_first(example):
+    model = Lambda(lambda m, x, ids: x + m.table(ids[0]) * m.table(ids[2]), table=nn.Embedding(9, 4))
+    plan = assert_matches_eager(model, lambda n: (torch.randn(n, 4), torch.randint(9, (3, n))), example=example)
+    assert plan.fallback_ops == []
+
+
+def test_a_fixed_batch_is_noted_and_held_to():
+    fast = rowforge.compile(Lambda(lambda m, x: x.view(6, 2, 2).sum(1)), (torch.randn(6, 4),))
+    assert "fixes its batch size" in str(fast.explain())
+    with pytest.raises(BadArgument, match="axis 0 has to be 6"):
+        fast(torch.randn(7, 4))
+
+
+def test_dynamic_shapes_free_other_axes_and_set_limits():
+    model = nn.Linear(4, 9).eval()
+    shapes = ({0: Dim("batch", max=50), 1: Dim("history")},)
+    fast = rowforge.compile(model, (torch.randn(3, 5, 4),), dynamic_shapes=shapes)
+    assert fast.check(model, [(torch.randn(a, b, 4),) for a, b in [(1, 1), (1, 7), (50, 2)]]).passed
+    with pytest.raises(BadArgument, match=r"<= 50 only, where s\d+ is axis 0 of input, here 51"):
+        fast(torch.randn(51, 5, 4))
+
+
+Scores = namedtuple("Scores", "click rest")
+
+
+class Nested(nn.Module):
+    def forward(self, features, pair, scale, *, shift):
+        total = features["a"] * scale + features["b"][1] - pair.click
+        return {"scores": Scores(total + shift, None), "count": 3}
+
+
+def test_arguments_and_results_nest():
+    def draw(rows):
+        a, b, c, d = floats([2], [2], [2], [2])(rows)
+        return {"b": [None, b], "a": a}, Scores(c, "text"), 2.0, d
+
+    model, (*args, shift) = Nested().eval(), draw(4)
+    fast = rowforge.compile(model, tuple(args), example_kwargs={"shift": shift})
+    assert fast.check(model, [draw(1), draw(9)]).passed
+    with pytest.raises(BadArgument, match=r"scale has to be 2\.0"):
+        fast(*args[:2], 3.0, shift=shift)
+
+
+def test_one_tensor_passed_twice_in_the_example():
+    model, x = Lambda(lambda m, a, b: a - 2 * b), torch.randn(4, 3)
+    assert rowforge.compile(model, (x, x)).check(model, [floats([3], [3])(4)]).passed
+
+
+def test_a_write_to_an_input_shows():
+    fast = rowforge.compile(Lambda(lambda m, x: x[:, 1:].mul_(2).sum(1) + x.sum(1)), (torch.randn(4, 3),))
+    x = torch.ones(2, 3)
+    assert fast(x).tolist() == [9, 9] and x.tolist() == [[1, 2, 2]] * 2
+
+
+def test_a_model_that_changes_itself_is_refused():
+    with pytest.raises(CaptureError, match="changes its own calls"):
+        rowforge.compile(Lambda(lambda m, x: x + m.calls.add_(1), calls=torch.zeros(1)), (torch.randn(4, 3),))
+
+
+def test_a_break_is_placed_and_points_to_the_backend(capfd):
+    with pytest.raises(CaptureError, match=r'(?s)test_variants\.py:\d+.*backend="rowforge"'):
+        rowforge.compile(Lambda(lambda m, x: x if x.sum() > 0 else -x), (torch.randn(4, 3),))
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x[x[:, 0] > 0].tanh().sum(0) + x,
+        lambda m, x: torch.cond(x.sum() > 0, torch.cos, torch.sin, (x.tanh(),)) * 2,
+        lambda m, x: x * torch.tensor([1.0, 2, 3]) + torch.arange(3),
+    ],
+    ids=["mask", "cond", "literal"],
+)
+def test_data_dependent_sizes_control_flow_and_literals(function):
+    model = Lambda(function)
+    assert rowforge.compile(model, (torch.randn(4, 3),)).check(model, map(floats([3]), (1, 2, 30))).passed
+
+
+def test_an_enclosing_autocast_is_compiled_in():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Softmax(1)).eval(), torch.randn(4, 8)
+    plain = rowforge.compile(nn.Sequential(nn.Conv1d(4, 4, 1)).eval(), (x[None],))
+    with torch.autocast("cpu"):
+        fast = rowforge.compile(model, (x,))
+        expected = model(x)
+        assert plain(x[None]).dtype is torch.float32
+    assert expected.dtype is torch.bfloat16 and torch.equal(fast(x), expected)

@@ -1,0 +1,84 @@
+import pytest
+import torch
+from harness import Lambda
+from torch import nn
+
+from rowforge.core.accuracy import Reference
+from rowforge.core.errors import BadInput
+
+
+@pytest.fixture
+def layer():
+    return nn.Linear(40, 30).eval()
+
+
+def judge(model, candidate, *example):
+    return Reference(model, [example]).judge(candidate)
+
+
+def test_another_order_of_summation_passes(layer):
+    verdict = judge(layer, lambda x: (x[:, None] * layer.weight).sum(-1) + layer.bias, torch.randn(9, 40))
+    assert verdict.passed and 0 < verdict.eager_error < 1e-6
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda y: y * (1 + 1e-4),
+        lambda y: y.bfloat16().float(),
+        lambda y: y.index_put((torch.tensor(3), torch.tensor(4)), torch.tensor(torch.nan)),
+        lambda y: y.index_put((torch.tensor(3), torch.tensor(4)), y[3, 4] + 1e-3),
+        lambda y: y.double(),
+        lambda y: y[:, :-1],
+        lambda y: (y,),
+    ],
+)
+def test_a_wrong_result_fails(layer, spoil):
+    reference = Reference(layer, [(torch.randn(9, 40),)])
+    assert reference.judge(lambda x: spoil(layer(x))).wrong
+    assert reference.fault(lambda x: spoil(layer(x)))
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"), [(lambda x: x.abs().neg().relu(), "no output changes"), (torch.log, "isn't finite")]
+)
+def test_a_check_that_shows_nothing_does_not_pass(function, reason):
+    verdict = judge(function, function, torch.randn(9, 4))
+    assert not verdict.passed and not verdict.wrong and reason in verdict.reason
+
+
+def test_no_batches_is_an_error(layer):
+    with pytest.raises(BadInput):
+        Reference(layer, [])
+
+
+def test_an_integer_may_differ_only_at_a_near_tie():
+    x = torch.randn(300, 4)
+    x[0], x[1] = torch.tensor([5.3, 5.3000005, 0, 0]), torch.tensor([5.3, 5.4, 0, 0])
+    reference = Reference(lambda x: x.argmax(1), [(x,), (x.flip(1),)])
+
+    def missing(row):
+        return lambda y: y.argmax(1).index_fill(0, torch.tensor(row), 0) if torch.equal(x, y) else y.argmax(1)
+
+    assert reference.judge(missing(0)).passed
+    assert reference.judge(missing(1)).wrong
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        nn.RMSNorm(8).eval(),
+        Lambda(lambda m, x: x.abs().clamp(min=1e3 * torch.finfo(x.dtype).eps).log()),
+        Lambda(lambda m, x: x + torch.rand_like(x) + torch.randn(8)),
+        Lambda(lambda m, x: m.gru(x)[0], gru=nn.GRU(8, 8)),
+    ],
+    ids=["rms_norm", "finfo", "random", "gru"],
+)
+def test_the_wide_run_computes_the_same_function(model):
+    verdict = judge(model, model, torch.randn(6, 8) * 1e-4)
+    assert verdict.passed and verdict.eager_error < 1e-6
+
+
+def test_inputs_are_left_as_they_were():
+    x = torch.ones(5, 5)
+    assert judge(lambda x: x.mul_(2), lambda x: x.mul_(2), x).passed and x.eq(1).all()
