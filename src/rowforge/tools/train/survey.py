@@ -1,4 +1,4 @@
-"""The first pass over a table: choose its encoding from the training rows, in bounded memory."""
+"""The first pass over a table: choose its encoding from all but the test rows, in bounded memory."""
 
 import math
 from collections.abc import Iterable
@@ -26,10 +26,10 @@ class DenseSurvey:
         self.column, self.has_gaps = column, False
         self.values, self.draws = np.empty(0), np.empty(0)
 
-    def add(self, rows: Rows, trains: np.ndarray, draws: np.ndarray) -> None:
+    def add(self, rows: Rows, counted: np.ndarray, draws: np.ndarray) -> None:
         values = rows.numbers(self.column)
-        self.has_gaps |= bool(np.isnan(values[trains]).any())
-        usable = trains & np.isfinite(values)
+        self.has_gaps |= bool(np.isnan(values[counted]).any())
+        usable = counted & np.isfinite(values)
         values, draws = np.append(self.values, values[usable]), np.append(self.draws, draws[usable])
         kept = np.argpartition(draws, SAMPLE_VALUES)[:SAMPLE_VALUES] if len(draws) > SAMPLE_VALUES else slice(None)
         self.values, self.draws = values[kept], draws[kept]
@@ -57,11 +57,11 @@ class SparseSurvey:
     def separator(self) -> str | None:
         return self.task.separator if self.has_bags else None
 
-    def add(self, rows: Rows, trains: np.ndarray, draws: np.ndarray) -> None:
+    def add(self, rows: Rows, counted: np.ndarray, draws: np.ndarray) -> None:
         self.has_bags = self.has_bags or rows.holds_bags(self.column, self.task.separator)
         if self.values is not None:
             values, row_of_each = rows.categories(self.column, self.separator)
-            seen = values.dictionary.take(values.indices.filter(trains[row_of_each]).unique())
+            seen = values.dictionary.take(values.indices.filter(counted[row_of_each]).unique())
             self.values = pa.concat_arrays([self.values, seen]).unique()
             size = pc.sum(pc.binary_length(self.values), min_count=0).as_py() + len(self.values)
             if len(self.values) > VOCABULARY_VALUES or size > VOCABULARY_BYTES / len(self.task.sparse):
@@ -91,7 +91,7 @@ def survey(table: Iterable[Rows], task: Task, split: Split) -> Survey:
         count += len(rows)
         positives += int(rows.labels(task.label, task.threshold).sum())
         for column in columns:
-            column.add(rows, split.trains(draws), draws)
+            column.add(rows, ~split.tests(draws), draws)
     inputs: list[Dense | Sparse] = []
     for shared in (True, False):
         if numbers := [n for column in dense if task.is_shared(column.column) == shared for n in column.numbers()]:
