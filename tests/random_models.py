@@ -196,7 +196,9 @@ class RandomModel(nn.Module):
         mode, padding = self.random.choice(("sum", "sum", "mean", "max")), self.random.choice((None, 3))
         weighted, ragged = mode == "sum" and self.random.random() < 0.5, self.random.random() < 0.6
         closed = ragged and self.closed
-        bag = self.part(nn.EmbeddingBag(TABLE, self.width(), mode=mode, padding_idx=padding, include_last_offset=closed))
+        bag = self.part(
+            nn.EmbeddingBag(TABLE, self.width(), mode=mode, padding_idx=padding, include_last_offset=closed)
+        )
         if ragged:
             return lambda x, y, sparse: torch.cat([x.flatten(1), bag(*sparse[1 : 3 + weighted])], 1)
         return lambda x, y, sparse: bag(sparse[0], per_sample_weights=sparse[0] / 9 if weighted else None)

@@ -72,7 +72,7 @@ def test_the_pieces_around_a_break_are_compiled(native_calls):
     fast = torch.compile(function, backend="rowforge")
     for x, scale in [(torch.rand(3, 4), 2.0), (-torch.rand(5, 4), 3.0), (torch.rand(6, 4), 4)]:
         torch.testing.assert_close(fast(x, scale), function(x, scale))
-    assert len(native_calls) >= 6, native_calls
+    assert len(native_calls) >= 6
 
 
 def test_writes_to_buffers_and_inputs_happen():

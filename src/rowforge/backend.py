@@ -15,7 +15,7 @@ from rowforge.devices import Compiler
 from rowforge.rewrites import simplify
 from rowforge.runtime.executable import Executable
 from rowforge.runtime.memory import snapshot
-from rowforge.torch_compat import dynamo_name, is_module_state, leaves_grad_mode_changed
+from rowforge.torch_compat import dynamo_fakes, dynamo_name, is_module_state, leaves_grad_mode_changed
 
 _ROWS_WORTH_PACKING = 256  # From here on, packing live weights on every call costs less than it saves.
 _OPTIONS = ("freeze", "threads")
@@ -38,10 +38,10 @@ def backend(
         )
         return module.forward
     parameters = [
-        Parameter("weight", node.name, node.meta["example_value"])
+        Parameter("weight", node.name, fake)
         if is_module_state(node)
-        else Parameter("argument", dynamo_name(node), node.meta["example_value"])
-        for node in module.graph.find_nodes(op="placeholder")
+        else Parameter("argument", dynamo_name(node), fake)
+        for node, fake in zip(module.graph.find_nodes(op="placeholder"), dynamo_fakes(example_inputs), strict=True)
     ]
     if leaves_grad_mode_changed(module) or not any(isinstance(p.fake, Tensor) for p in parameters):
         return module.forward

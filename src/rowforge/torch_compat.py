@@ -93,7 +93,8 @@ def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
                 before.copy_(now)
         return results
 
-    return make_fx(functional, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
+    with next(x.fake_mode for x in fakes if isinstance(x, FakeTensor)), python_dispatcher():
+        return make_fx(functional)(*fakes)
 
 
 def interpreter(module: fx.GraphModule) -> fx.Interpreter:
@@ -127,6 +128,21 @@ def assumptions(mode: FakeTensorMode, symbols: set[Any]) -> list[Any]:
         guards += [symbol <= bounds.upper] if bounds.upper < 2**62 else []
     implied = {guard for s in symbols for guard in (sympy.Ne(s, 1), sympy.Ge(s, 2), sympy.Gt(s, 1))}
     return [g for g in dict.fromkeys(guards) if g.free_symbols and g.free_symbols <= symbols and g not in implied]
+
+
+def dynamo_fakes(example_inputs: Sequence[Any]) -> list[Any]:
+    """The arguments of a Dynamo graph, with the symbols that Dynamo gave their sizes and its Python floats."""
+    context = torch._guards.TracingContext.get()
+
+    def fake(x: torch.Tensor) -> Any:
+        symbolic = context.tensor_to_context.get(x)
+        source = getattr(symbolic, "tensor_source", None)
+        assert context.fake_mode is not None
+        return context.fake_mode.from_tensor(
+            x, static_shapes=symbolic is None, symbolic_context=symbolic, source=source
+        )
+
+    return list(tree_map_only(torch.Tensor, fake, example_inputs))
 
 
 def dynamo_name(placeholder: fx.Node) -> str:

@@ -82,3 +82,20 @@ def test_the_wide_run_computes_the_same_function(model):
 def test_inputs_are_left_as_they_were():
     x = torch.ones(5, 5)
     assert judge(lambda x: x.mul_(2), lambda x: x.mul_(2), x).passed and x.eq(1).all()
+
+
+def test_in_sixteen_bits_a_tie_is_wider_and_what_it_selects_is_excused_with_it():
+    codes, x = torch.randn(64, 8), torch.randn(2000, 8)
+
+    def nearest(x, noise=0.0):
+        scores = (x.bfloat16() @ codes.bfloat16().T).float()
+        tokens = (scores + noise * torch.randn(scores.shape)).argmax(1)
+        return tokens, codes[tokens]
+
+    def other_rounding(x):
+        tokens = (x @ codes.bfloat16().float().T).argmax(1)
+        return tokens, codes[tokens]
+
+    reference = Reference(nearest, [(x,)])
+    assert not torch.equal(other_rounding(x)[0], nearest(x)[0]) and reference.judge(other_rounding).passed
+    assert reference.judge(lambda x: nearest(x, noise=0.5)).wrong

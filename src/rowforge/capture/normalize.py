@@ -32,7 +32,7 @@ def normalize(module: fx.GraphModule, parameters: Sequence[Parameter], prefix: s
         return tree_leaves(interpreter(module).run(*(next(rest) if p.role else p.fake for p in parameters)))
 
     with torch.no_grad():
-        fakes = [p.fake.detach() if isinstance(p.fake, Tensor) else p.fake for p in passed]
+        fakes = [p.fake.detach() if getattr(p.fake, "requires_grad", False) else p.fake for p in passed]
         traced = trace(forward, fakes)
     for node in traced.graph.nodes:
         node.target = aten.view.default if node.target is aten._unsafe_view.default else node.target

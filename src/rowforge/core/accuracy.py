@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from rowforge.core.errors import BadInput
-from rowforge.core.widen import run_wide
+from rowforge.core.widen import WideRun
 from rowforge.torch_compat import tree_flatten, tree_leaves, tree_map_only
 
 MULTIPLE = 4  # Of eager's own error.
 FLOOR = 32 * torch.finfo(torch.float32).eps  # On top of it, since eager's can be zero by luck.
 _ENOUGH_VALUES = 16  # With fewer, eager's error is too much a matter of luck.
 _VARIATIONS = 8
-_TIES = 0.01  # The share of an output that near-ties may excuse.
+# How near a near-tie is, and the share of an output that such ties may excuse: in float32, and in 16 bits.
+_TIES = FLOOR, 0.01
+_HALF_TIES = 4 * torch.finfo(torch.bfloat16).eps, 0.25
 
 Inputs = tuple[Any, ...]
 
@@ -37,7 +39,8 @@ class Reference:
     """What `model` gives on `batches`, as it is and in float64. Too few batches are made up with variations."""
 
     def __init__(self, model: Callable[..., Any], batches: Iterable[Inputs]) -> None:
-        self.model = model
+        self.model, self.wide = model, WideRun(model)
+        self._nudged_runs: list[list[Tensor]] = []
         self.batches = [tuple(batch) for batch in batches]
         if not self.batches:
             raise BadInput("There is nothing to check on. Pass at least one tuple of arguments.")
@@ -54,7 +57,7 @@ class Reference:
 
     @cached_property
     def exact(self) -> list[Tensor]:
-        return self._wide(None)
+        return _columns([_run(self.wide, batch) for batch in self.batches])
 
     def judge(self, candidate: Callable[..., Any]) -> Verdict:
         results = [_run(candidate, batch) for batch in self.batches]
@@ -87,9 +90,6 @@ class Reference:
             return "no output changes with the inputs"
         return ""
 
-    def _wide(self, jitter: Callable[[Tensor], Tensor] | None) -> list[Tensor]:
-        return _columns([_run(lambda *inputs: run_wide(self.model, inputs, jitter), batch) for batch in self.batches])
-
     def _unlike(self, results: list[Any]) -> str:
         for result, expected in zip(results, self.eager, strict=True):
             (leaves, structure), (expected_leaves, expected_structure) = tree_flatten(result), tree_flatten(expected)
@@ -108,25 +108,20 @@ class Reference:
         errors = _errors(ours, exact).masked_fill(excused, 0)
         eager_error = _worst(_errors(eager, exact).nan_to_num(posinf=0)) if ours.is_floating_point() else 0.0
         allowed = MULTIPLE * eager_error + FLOOR
-        if 0 < (errors > allowed).sum() <= max(1, _TIES * errors.numel()):
-            for jittered in self._jittered:
-                errors = errors.masked_fill(_errors(jittered[index], exact) > 1000 * FLOOR, 0)
+        nudge, share = _HALF_TIES if self.wide.half_precision else _TIES
+        if 0 < (errors > allowed).sum() <= max(1, share * errors.numel()):
+            for nudged in self._nudged(nudge):
+                errors = errors.masked_fill(_errors(nudged[index], exact) > allowed, 0)
         error = _worst(errors)
         reason = f"output {index} is off by {error:.2g} of its largest value, and PyTorch's own by {eager_error:.2g}"
         return Verdict(error <= allowed, error, eager_error, reason, error > allowed)
 
-    @cached_property
-    def _jittered(self) -> list[list[Tensor]]:
+    def _nudged(self, nudge: float) -> list[list[Tensor]]:
         """A value that jumps when a rounding error is added before an argmin or the like was at a near-tie."""
-        generator = torch.Generator().manual_seed(0)
-
-        def jitter(x: Tensor) -> Tensor:
-            if not x.is_floating_point():
-                return x
-            noise = torch.randn(x.shape, generator=generator).to(x.device) * FLOOR
-            return torch.where(x == x.round(), x, x * (1 + noise))
-
-        return [self._wide(jitter) for _ in range(_VARIATIONS)]
+        if not self._nudged_runs:
+            for run in (WideRun(self.model, nudge), WideRun(self.model, -nudge)):
+                self._nudged_runs.append(_columns([_run(run, batch) for batch in self.batches]))
+        return self._nudged_runs
 
 
 def _run(function: Callable[..., Any], batch: Inputs) -> Any:

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rowforge.torch_compat import OpOverload, TorchDispatchMode, named_arguments, schema, tree_map, tree_map_only
+from rowforge.torch_compat import (
+    OpOverload,
+    TorchDispatchMode,
+    named_arguments,
+    schema,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
 
@@ -15,18 +23,32 @@ aten = torch.ops.aten
 _MOVES = {aten.embedding, aten.index, aten.index_select, aten.gather}
 _BAGS = {aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only}
 _CASTS = {aten.to, aten.type_as, aten._to_copy}
-_STEPS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.sign, aten.argmax, aten.argmin, aten.argsort, aten.sort}
-_STEPS |= {aten.topk, aten.max, aten.min, aten.gt, aten.ge, aten.lt, aten.le, aten.bucketize}
+_CONTESTS = {aten.argmax: 1, aten.max: 1, aten.argmin: -1, aten.min: -1}
+_ORDERS = {aten.sort, aten.argsort, aten.topk}
+_STEPS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.gt, aten.ge, aten.lt, aten.le, aten.bucketize}
+_STEPS |= {*_CONTESTS, *_ORDERS}
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples give neighbours unlike fractions.
 _DRAWS = {aten.rand, aten.randn, aten.rand_like, aten.randn_like, aten.uniform_, aten.normal_, aten.bernoulli_}
 
 
-def run_wide(model: Callable[..., Any], inputs: tuple[Any, ...], jitter: Callable[[Tensor], Tensor] | None) -> Any:
-    """`jitter` disturbs what goes into each operator whose result jumps, such as argmin."""
-    # Under inference mode, composite operators arrive whole, before they have compared their arguments' dtypes.
-    with torch.inference_mode():
-        inputs = tree_map_only(Tensor, lambda x: _wide(x).clone(), inputs)
-        with _Disguise(), _Widen(jitter):
-            return model(*inputs)
+class WideRun:
+    """With a `nudge`, what goes into an operator whose result jumps is first moved by that share of its size."""
+
+    def __init__(self, model: Callable[..., Any], nudge: float = 0) -> None:
+        self.model, self.nudge = model, nudge
+        self.half_precision = False  # Whether the model itself would have computed anything in 16 bits.
+
+    def __call__(self, *inputs: Any) -> Any:
+        # Under inference mode, composite operators arrive whole, before they have compared their arguments' dtypes.
+        with torch.inference_mode():
+            self.notice(inputs)
+            inputs = tree_map_only(Tensor, lambda x: _wide(x).clone(), inputs)
+            with _Disguise(self), _Widen(self):
+                return self.model(*inputs)
+
+    def notice(self, arguments: Any) -> None:
+        dtypes = (leaf.dtype if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(arguments))
+        self.half_precision |= any(dtype is torch.bfloat16 or dtype is torch.float16 for dtype in dtypes)
 
 
 def _wide(value: Any) -> Any:
@@ -38,7 +60,12 @@ def _wide(value: Any) -> Any:
 class _Disguise(TorchFunctionMode):
     """Python code that asks for a dtype, to pick an epsilon say, gets the same answer as in float32."""
 
+    def __init__(self, run: WideRun) -> None:
+        super().__init__()
+        self.run = run
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.run.half_precision |= torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
         result = func(*args, **(kwargs or {}))
         return torch.float32 if result is torch.float64 else result
 
@@ -46,15 +73,16 @@ class _Disguise(TorchFunctionMode):
 class _Widen(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, jitter: Callable[[Tensor], Tensor] | None) -> None:
+    def __init__(self, run: WideRun) -> None:
         super().__init__()
-        self.jitter = jitter
+        self.run, self.nudge = run, run.nudge
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not isinstance(func, OpOverload):
             return tree_map(_wide, func(*tree_map(_wide, args), **kwargs))
         op = func.overloadpacket
+        self.run.notice((args, kwargs))
         if op is aten._assert_tensor_metadata:
             return None
         if func.is_view and op not in _CASTS and op is not aten.lift_fresh:
@@ -69,12 +97,29 @@ class _Widen(TorchDispatchMode):
             x, shape, weight, eps = named_arguments(func, args, kwargs).values()
             args, kwargs = (x, shape, weight, torch.finfo(torch.float32).eps if eps is None else eps), {}
         wide_args, wide_kwargs = tree_map(_wide, (args, kwargs))
-        if self.jitter and op in _STEPS:
-            wide_args = tree_map_only(Tensor, self.jitter, wide_args)
         result = func(*wide_args, **wide_kwargs)
+        if self.nudge and op in _STEPS and isinstance(wide_args[0], Tensor) and wide_args[0].is_floating_point():
+            nudged = _nudged(op, wide_args[0], named_arguments(func, args, kwargs), self.nudge)
+            jumped = func(nudged, *wide_args[1:], **wide_kwargs)
+            # Only what jumps is taken: a maximum's value would carry the nudge itself on.
+            smooth = op in _CONTESTS or op in _ORDERS
+            result = tree_map(lambda a, b: a if smooth and a.is_floating_point() else b, result, jumped)
         if schema(func).is_mutable and args and isinstance(args[0], Tensor) and wide_args[0] is not args[0]:
             return args[0].copy_(wide_args[0])
         return tree_map(_wide, result)
+
+
+def _nudged(op: Any, x: Tensor, given: dict[str, Any], nudge: float) -> Tensor:
+    if x.numel() == 0:
+        return x
+    if op in _CONTESTS:  # The winner is handicapped, so it loses exactly where it won narrowly.
+        dims = () if given.get("dim") is None else given["dim"]
+        best = x.amax(dims, keepdim=True) if _CONTESTS[op] > 0 else x.amin(dims, keepdim=True)
+        handicap = abs(nudge) * x.abs().nan_to_num(0, 0, 0).amax(dims, keepdim=True)
+        return torch.where(x == best, x - _CONTESTS[op] * handicap, x)
+    if op in _ORDERS:
+        return x * (1 + nudge * (torch.arange(x.numel(), device=x.device).view_as(x) * _GOLDEN_RATIO % 1))
+    return torch.where(x == x.round(), x, x + nudge * x.abs())  # A whole number, such as an id, is exact.
 
 
 def _draw(func: OpOverload, args: Any, kwargs: Any) -> Tensor:

@@ -143,6 +143,11 @@ class Pointer:
     def store(self, value: "Val | Pointer") -> None:
         self.code.builder.store((value.to(self._stored) if isinstance(value, Val) else value).ir, self.ir, align=1)
 
+    def in_register(self) -> "Pointer":
+        """Stops LLVM from folding the sum into each use: Intel cores split an instruction with an indexed address."""
+        same = self.code.builder.asm(ir.FunctionType(ADDRESS, [ADDRESS]), "", "=r,0", [self.ir], side_effect=False)
+        return Pointer(self.code, same, self.element)
+
     def fetch_add(self, amount: int) -> Val:
         return Val(self.code, self.code.builder.atomic_rmw("add", self.ir, I64(amount), "monotonic"))
 

@@ -97,7 +97,7 @@ class _Kernel:
         self._fetch_ahead()
         tile = [self._zeros(self.across) for _ in range(self.down)]
         with self.code.loop(0, depth) as k:
-            weights = self._line(panel, k, self.across)
+            weights = self._line(panel + k * self.width, self.across)
             for row, partial in enumerate(tile):
                 self._multiply_add(partial, (values + k + row * DEPTH).load(), weights)
         for row, partial in enumerate(tile):
@@ -109,7 +109,8 @@ class _Kernel:
         with self.code.repeat(lambda: left.get().ne(0)):
             k = left.get().intrinsic("cttz", self.code.constant(1, BIT))
             left.set(left.get() & (left.get() - 1))
-            self._multiply_add(partial, (values + k).load(), self._line(panel, k, self.vectors))
+            weights = self._line((panel + k * self.width).in_register(), self.vectors)
+            self._multiply_add(partial, (values + k).load(), weights)
         self._add_to(sums, partial)
 
     def _fetch_ahead(self) -> None:
@@ -122,8 +123,7 @@ class _Kernel:
     def _zeros(self, count: int) -> list[Variable]:
         return [self.code.variable(self.code.constant(0, F32, self.lanes)) for _ in range(count)]
 
-    def _line(self, panel: Pointer, k: Val, count: int) -> list[Val]:
-        line = panel + k * self.width
+    def _line(self, line: Pointer, count: int) -> list[Val]:
         return [(line + v * self.lanes).load(self.lanes) for v in range(count)]
 
     def _multiply_add(self, partial: list[Variable], value: Val, weights: list[Val]) -> None:

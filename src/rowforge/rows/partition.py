@@ -130,28 +130,39 @@ class Partition:
 
     def _stages(self, live: list[fx.Node]) -> list[Stage]:
         """Stage 0 has no region."""
-        stages, writes = [Stage()], []
-        stage_of: dict[fx.Node, int] = {}
+        numbers = self._schedule(live)
+        stages, writes = [Stage() for _ in range(max(numbers.values()) + 1)], []
         self._exported: set[fx.Node] = set()
-        last_random = 0
         for node in live:
-            native, needs = node in self.sources, self._needs(node)
-            waits = {x: native and (whole or x not in self.sources) for x, whole in needs.items()}
-            stage = max([int(native), *(stage_of[x] + wait for x, wait in waits.items())])
-            if is_random(node):  # Draws stay in order, so that a seed gives what it gives in eager.
-                stage = last_random = max(stage, last_random)
-            stage_of[node] = stage
-            self._exported.update(x for x in needs if not native or stage_of[x] != stage)
-            if stage == len(stages):
-                stages.append(Stage())
+            native, stage = node in self.sources, stages[numbers[node]]
+            self._exported.update(x for x in self._needs(node) if not native or numbers[x] != numbers[node])
             if node.op == "output" or mutates(node):
                 writes.append(node)  # After all that reads the inputs.
             elif native:
-                stages[stage].native.setdefault(self.analysis.rows[node].batch, []).append(node)
+                stage.native.setdefault(self.analysis.rows[node].batch, []).append(node)
             else:
-                stages[stage].rest.append(node)
+                stage.rest.append(node)
         stages[-1].rest += writes
         return stages
+
+    def _schedule(self, live: list[fx.Node]) -> dict[fx.Node, int]:
+        """As early as can be, and then as late as keeps a value inside the region that uses it."""
+        numbers: dict[fx.Node, int] = {}
+        last_random = 0
+        for node in live:
+            native = node in self.sources
+            waits = {x: native and (whole or x not in self.sources) for x, whole in self._needs(node).items()}
+            numbers[node] = max([int(native), *(numbers[x] + wait for x, wait in waits.items())])
+            if is_random(node):  # Draws stay in order, so that a seed gives what it gives in eager.
+                numbers[node] = last_random = max(numbers[node], last_random)
+        latest: dict[fx.Node, int] = {}
+        for node in reversed(live):
+            if node in self.sources:
+                numbers[node] = latest.get(node, numbers[node])
+            for x, whole in self._needs(node).items():
+                limit = numbers[x] if whole else numbers[node]
+                latest[x] = min(latest.get(x, limit), limit)
+        return numbers
 
 
 def _does_work(node: fx.Node) -> bool:
