@@ -15,6 +15,7 @@ from rowforge.runtime.executable import Staged
 from rowforge.runtime.regions import stage_regions
 
 _OLDEST_GPU = (8, 0)  # Ampere, the first with bfloat16.
+_OLDEST_WITH_FP8 = (8, 9)
 
 
 @dataclass(frozen=True)
@@ -23,17 +24,20 @@ class Compiler:
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        if self.precision != "exact":
-            raise Unsupported(f'There is no precision {self.precision!r}. Only "exact" is available.')
+        if self.precision not in ("exact", "fp8"):
+            raise Unsupported(f'There is no precision {self.precision!r}. There are "exact" and, on a GPU, "fp8".')
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
             raise BadInput(f"threads has to be a whole number from 1 up, not {self.threads!r}.")
 
     def stage(self, graph: fx.Graph, *, pack: bool = True) -> Staged:
         """`pack` is False where weights are live, and laying them out anew on each call would cost too much."""
-        if device := _gpu_of(graph):
+        device, fp8 = _gpu_of(graph), self.precision == "fp8"
+        if fp8 and not (device and torch.cuda.get_device_capability(device) >= _OLDEST_WITH_FP8):
+            raise Unsupported('precision="fp8" needs Triton, and the model on one NVIDIA GPU from Ada or Hopper on.')
+        if device:
             from rowforge.gpu.stage import stage  # Imports Triton.
 
-            return stage(graph, device, pack=pack)
+            return stage(graph, device, pack=pack, fp8=fp8)
         return stage_regions(graph, self._cpu, pack=pack)
 
     @cached_property

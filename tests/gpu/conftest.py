@@ -58,7 +58,11 @@ def gpu(monkeypatch):
     from rowforge.gpu.stage import stage
 
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(Compiler, "stage", lambda _, graph, pack=True: stage(graph, DEVICE, pack=pack))
+        monkeypatch.setattr(
+            Compiler,
+            "stage",
+            lambda self, graph, pack=True: stage(graph, DEVICE, pack=pack, fp8=self.precision == "fp8"),
+        )
     torch.manual_seed(0)
     return Harness()
 

@@ -23,6 +23,7 @@ def waves(w, x):
 ONE_KERNEL = {
     "formulas": (every_formula, [], [(13,), (13,)]),
     "residual norm": (lambda w, x, y: F.silu(F.rms_norm(x + y, [288], w[0], 1e-6)), [(288,)], [(288,), (288,)]),
+    "wide norm": (lambda w, x, y: F.layer_norm(torch.cat([x, y], 1), [12500]), [], [(12400,), (100,)]),
     "layer norm": (lambda w, x: F.layer_norm(x, [20], w[0], w[1]), [(20,), (20,)], [(3, 20)]),
     "variance": (lambda w, x: x * torch.var_mean(x, -1, correction=0, keepdim=True)[0], [], [(9,)]),
     "norm of a cat": (lambda w, x, y: F.layer_norm(torch.cat([x.flatten(1), y], 1), [26]), [], [(3, 7), (5,)]),
@@ -30,6 +31,7 @@ ONE_KERNEL = {
     "reshaped cat": (lambda w, x, y: torch.cat([x, y], 1).view(-1, 4, 3) * w[0], [(4, 1)], [(7,), (5,)]),
     "views": (lambda w, x: x.permute(0, 3, 1, 2)[:, 1::2, -1].flatten(1) + x[:, 0, 0, :1], [], [(2, 3, 5)]),
     "padding": (lambda w, x: F.pad(x * 2, (1, 2, 0, 1), value=3.0), [], [(2, 5)]),
+    "quantized": (lambda w, x: ((x * 50).round().clamp(-128, 127).to(torch.int8) * 0.5).clamp(max=9), [], [(7,)]),
     "sum": (lambda w, x: (x * w[0]).sum(-1), [(11,)], [(11,)]),
     "two results": (lambda w, x: (y := F.layer_norm(x, [8]), y.relu()), [], [(8,)]),
     "waves": (waves, [(3, 4)], [(5, 6)]),
@@ -68,7 +70,7 @@ def test_nan_and_infinity_stay_in_their_rows(gpu):
     model = gpu.model(lambda w, x: (F.rms_norm(x, [6], eps=1e-6).relu(), x.clamp_min(0), F.silu(x)))
     fast, x = gpu.matches_eager(model, rows((6,))), gpu.put(torch.randn(4, 6))
     x[1, 2], x[2, 0] = torch.nan, torch.inf
-    torch.testing.assert_close(fast(x), model(x), equal_nan=True)
+    torch.testing.assert_close(fast(x), model(x.cpu()), equal_nan=True, check_device=False)
 
 
 def test_strided_unaligned_and_empty_inputs(gpu):
@@ -90,3 +92,11 @@ def test_a_model_that_writes_to_its_argument_runs_in_aten(gpu):
     fast, x = gpu.matches_eager(gpu.model(lambda w, x: x.mul_(2) + 1), rows((4,))), gpu.put(torch.ones(2, 4))
     fast(x)
     assert x.eq(2).all() and fast.explain().fallback_ops
+
+
+def test_a_float32_island_under_autocast_stays_float32(gpu):
+    def model(w, x):
+        with torch.autocast(x.device.type, enabled=False):
+            return F.linear(x, w[0]).sin()
+
+    gpu.matches_eager(gpu.model(model, (4, 4)), rows((4,)), autocast=True)

@@ -11,7 +11,7 @@ def test_products_of_one_input_are_merged_and_aligned(gpu):
 
     model = gpu.model(model, (5, 13), (5,), (5, 13), (5,), (3, 13), (3,))
     fast = gpu.matches_eager(model, lambda batch: (torch.randn(batch, 13),), autocast=True)
-    assert [line.size for line in fast.explain().steps if line.place == "cuBLAS"] == ["16"]
+    assert [line.size for line in fast.explain().steps if line.place == "library"] == ["16"]
     assert all(result.is_contiguous() for result in fast(gpu.put(torch.randn(4, 13))))
 
 
@@ -49,3 +49,16 @@ def test_reference_models(gpu, name):
         model, lambda batch: family.example_inputs(config, 2 * batch, next(seeds)), batches=(1, 5), autocast=True
     )
     assert name != "wukong" or fast.explain().fallback_ops == []
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("extreme", [torch.argmin, torch.argmax])
+def test_the_nearest_code_is_found_without_the_distances(gpu, extreme):
+    model = gpu.model(lambda w, x: extreme(F.linear(x, w[0], w[1]), -1), (150, 9), (150,))
+    for weight in model.weights:
+        weight.data = (weight.data * 12).round()  # Whole numbers give exact ties.
+    fast = gpu.matches_eager(model, lambda batch: (torch.randn(batch, 3, 9),))
+    assert gpu.steps(fast) == ["nearest"]
+    x = gpu.put(torch.randn(30, 3, 9).round())
+    x[4, 1, 2] = torch.nan
+    assert torch.equal(fast(x), model(x))

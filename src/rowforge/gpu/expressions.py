@@ -5,6 +5,7 @@ Views, concatenations and gathers only change the place, so they cost no memory 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from itertools import accumulate, pairwise
 from string import Formatter
 from typing import Any
@@ -22,6 +23,8 @@ aten = torch.ops.aten
 _DEEPEST = 100
 _MOST_LINES = 3000
 _SMALLEST_RUN = 128
+_WIDEST_HELD = 8192
+_STEP = 4096
 
 
 class MustStore(Exception):
@@ -50,6 +53,7 @@ class Writer:
         self._is_stored, self._cuts = is_stored, cuts
         self._names: dict[str, str] = {}
         self._values: dict[tuple[fx.Node, Place], str] = {}
+        self._loads: dict[str, tuple[str, frozenset[str]]] = {}
         self._indent = self._depth = 0
 
     def line(self, text: str) -> None:
@@ -71,17 +75,36 @@ class Writer:
         self._names, self._values = outer
 
     def columns(self, width: int) -> Iterator[Index]:
-        """A row as runs of columns. Triton's tiles are powers of two, so 4608 is 4096 and 512, not 8192."""
-        self.widest = max(self.widest, width)
+        """A row as runs of columns. Triton's tiles are powers of two, so 4608 is 4096 and 512, not 8192.
+
+        A row too wide for registers is taken in a loop, and read again from cache for each pass. Its first run is
+        outside of the loop, so that all that doesn't depend on the column is computed there.
+        """
+        looped = width > _WIDEST_HELD
+        self.widest = max(self.widest, _STEP if looped else width)
         for start, end in pairwise(sorted({0, width, *(cut for cut in self._cuts or () if cut < width)})):
+            if looped and (steps := (end - start) // _STEP) > 1:
+                yield (first := self._run(start, _STEP, _STEP))
+                with self.block(f"for step{(number := len(self.lines))} in range({steps - 1}):"):
+                    name = self.let(f"step{number} * {_STEP} + {first.terms[0][0].text}")
+                    yield Index.of(Atom(name, (steps - 1) * _STEP, across=True, start=start + _STEP)) + (start + _STEP)
+                start += steps * _STEP
             while start < end:
                 lanes = power_of_two(end - start)
-                if lanes > _SMALLEST_RUN and end - start <= lanes * 3 // 4:
+                if (lanes > _SMALLEST_RUN and end - start <= lanes * 3 // 4) or (looped and lanes > _STEP):
                     lanes //= 2
-                length, name = min(lanes, end - start), self.let(f"tl.arange(0, {lanes})[None, :]")
-                masks = frozenset([f"{name} < {length}"] if length < lanes else [])
-                yield Index.of(Atom(name, length, masks, across=True, start=start)) + start
+                yield self._run(start, length := min(lanes, end - start), lanes)
                 start += length
+
+    def _run(self, start: int, length: int, lanes: int) -> Index:
+        name = self.let(f"tl.arange(0, {lanes})[None, :]")
+        masks = frozenset([f"{name} < {length}"] if length < lanes else [])
+        return Index.of(Atom(name, length, masks, across=True, start=start)) + start
+
+    def unwidened(self, name: str, masks: frozenset[str]) -> str | None:
+        """The load that `name` is a mere widening of, if it is zero outside `masks`. Triton can prefetch for it."""
+        raw, applied = self._loads.get(name, (None, masks))
+        return raw if masks <= applied else None
 
     def store(self, pointer: str, address: Index, result: str) -> None:
         mask = f", mask={conjunction(address.masks)}" if address.masks else ""
@@ -97,8 +120,11 @@ class Writer:
         address = flatten(place, sizes(node))
         offset = str(address) if address.terms else f"tl.full([1, 1], {address}, tl.int64)"
         mask = f", mask={conjunction(address.masks)}, other=0" if address.masks else ""
-        widen = ".to(tl.float32)" if value(node).dtype in FLOATS else ""
-        return self.let(f"tl.load({pointer} + ({offset}){mask}){widen}")
+        raw = self.let(f"tl.load({pointer} + ({offset}){mask})")
+        if value(node).dtype not in FLOATS:
+            return raw
+        self._loads[name := self.let(f"{raw}.to(tl.float32)")] = raw, address.masks
+        return name
 
     def _compute(self, node: fx.Node, place: Place) -> str:
         kind, given = family(node), arguments(node)
@@ -112,6 +138,8 @@ class Writer:
             result = self._take(node, place, *node.args)
         elif kind is aten.cat:
             result = self._cat(given["tensors"], given["dim"] % len(place), place)
+        elif kind is ops.row_scale:
+            result = self.let(self._reduce(node, given["0"], place[:-1]))
         elif kind in REDUCTIONS:
             result = self._rounded(node, self._reduce(node, given["self"], place[:-1] if given["keepdim"] else place))
         elif kind is aten.full:
@@ -119,13 +147,17 @@ class Writer:
         else:
             text = formula(node) or ""
             names = dict.fromkeys(name for _, name, _, _ in Formatter().parse(text) if name)
-            result = self._rounded(node, text.format(**{name: self._number(given[name], place) for name in names}))
+            numbers = {name: self._number(given[name], place) for name in names}
+            result = self._rounded(node, text.format(*numbers.values(), **numbers))
         self._depth -= 1
         return result
 
     def _rounded(self, node: fx.Node, expression: str) -> str:
         dtype = value(node).dtype
-        return self.let(expression if dtype is torch.float32 else f"({expression}).to({FLOATS[dtype]}).to(tl.float32)")
+        if dtype is torch.int8:
+            return self.let(f"({expression}).to(tl.int8)")
+        exact = dtype in (torch.float32, ops.FP8)  # FP8 is only ever stored, and the store rounds.
+        return self.let(expression if exact else f"({expression}).to({FLOATS[dtype]}).to(tl.float32)")
 
     def _number(self, operand: Any, place: Place) -> str:
         if not isinstance(operand, fx.Node):
@@ -171,12 +203,23 @@ class Writer:
     def _reduce(self, node: fx.Node, x: fx.Node, row: Place) -> str:
         if self._cuts is None or any(index.across for index in row):
             raise MustStore(node)
-        width, sums = sizes(x)[-1], []
+        width, peak = sizes(x)[-1], node.target is ops.row_scale
+        totals: dict[int, str] = {}  # By the size of the tile.
         for column in self.columns(width):
             ((atom, _),) = column.terms
             terms = f"tl.where({atom.text} < {atom.bound}, {self.value(x, (*row, column))}, 0.0)"
-            sums.append(self.let(f"tl.sum({terms}, 1, keep_dims=True)"))
-        return f"({' + '.join(sums)})" + (f" * {1 / width!r}" if family(node) is aten.mean else "")
+            lanes = min(power_of_two(atom.bound or 1), _STEP if width > _WIDEST_HELD else _WIDEST_HELD)
+            if lanes not in totals:
+                totals[lanes] = f"total{len(self.lines)}"
+                self.line(f"{totals[lanes]} = {f'tl.abs({terms})' if peak else terms}")
+            else:
+                total = totals[lanes]
+                self.line(f"{total} = tl.maximum({total}, tl.abs({terms}))" if peak else f"{total} += {terms}")
+        parts = [f"tl.{'max' if peak else 'sum'}({total}, 1, keep_dims=True)" for total in totals.values()]
+        if peak:
+            largest = reduce("tl.maximum({}, {})".format, parts)
+            return f"tl.maximum({largest} / {ops.FP8_LARGEST}, {ops.SMALLEST_SCALE})"
+        return f"({' + '.join(parts)})" + (f" * {1 / width!r}" if family(node) is aten.mean else "")
 
 
 def _broadcast(x: fx.Node, place: Place) -> Place:

@@ -1,6 +1,7 @@
 """Which operators a generated kernel can compute, and the Triton for the pointwise ones."""
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -12,10 +13,10 @@ from rowforge.gpu import ops
 
 aten = torch.ops.aten
 
-WIDEST = 32768  # A row has to fit in the registers of one program.
+WIDEST = 1 << 16  # One program takes a whole row, so a few wider ones would leave the GPU idle.
 _MOST_PARTS = 64
 FLOATS = {torch.float32: "tl.float32", torch.bfloat16: "tl.bfloat16", torch.float16: "tl.float16"}
-TYPES = FLOATS | {torch.bool: "tl.int1", torch.int64: "tl.int64", torch.int32: "tl.int32"}
+TYPES = (*FLOATS, ops.FP8, torch.int8, torch.bool, torch.int64, torch.int32)
 _NAN = "propagate_nan=tl.PropagateNan.ALL"
 
 # Over float32 operands, by their names in the operator's schema.
@@ -25,6 +26,7 @@ FORMULAS = {
     aten.rsub: "{other} - {self} * {alpha}",
     aten.mul: "{self} * {other}",
     aten.div: "{self} / {other}",
+    ops.quantized: "{0} * (1.0 / {1})",
     aten.neg: "{self} * -1.0",
     aten.abs: "tl.abs({self})",
     aten.reciprocal: "1.0 / {self}",
@@ -50,10 +52,15 @@ _GELUS = {
     "none": "0.5 * {self} * (1.0 + tl.erf({self} * 0.7071067811865476))",
     "tanh": "{self} * tl.sigmoid(1.5957691216057308 * ({self} + 0.044715 * {self} * {self} * {self}))",
 }
+# Adding 2**23 rounds to even, and from there on every float32 is whole.
+_ROUND = (
+    "tl.where(tl.abs({self}) < 8388608.0, "
+    "(tl.abs({self}) + 8388608.0 - 8388608.0) * tl.where({self} < 0.0, -1.0, 1.0), {self})"
+)
 _POWERS = {2: "{self} * {self}", 3: "{self} * {self} * {self}", -0.5: "tl.rsqrt({self})", 0.5: "tl.sqrt_rn({self})"}
 VIEWS = (aten.reshape, aten.permute, aten.slice, aten.select, aten.expand)
 MOVES = (*VIEWS, aten.cat, aten.clone, ops.take)
-REDUCTIONS = (aten.sum, aten.mean)
+REDUCTIONS = (aten.sum, aten.mean, ops.row_scale)
 
 
 def formula(node: fx.Node) -> str | None:
@@ -64,6 +71,11 @@ def formula(node: fx.Node) -> str | None:
         return _POWERS.get(given["exponent"])
     if kind is aten._to_copy:
         return "{self}"
+    if node.target is aten.round.default:
+        return _ROUND
+    if kind is aten.clamp:
+        low = "{self}" if given["min"] is None else FORMULAS[aten.clamp_min]
+        return low if given["max"] is None else FORMULAS[aten.clamp_max].replace("{self}", low)
     return None if given.get("rounding_mode") else FORMULAS.get(kind)
 
 
@@ -89,6 +101,12 @@ def fusible(node: fx.Node, device: torch.device) -> bool:
     if value(node).ndim > 1 and sizes(node)[-1] > WIDEST:
         return False
     kind, given = family(node), arguments(node)
+    if any(value(x).dtype is ops.FP8 for x in operands(node)):
+        return False
+    if kind is aten.permute and given["self"].target is operator.getitem:
+        return False  # Attention's result is dense only once it is permuted.
+    if kind in (ops.row_scale, ops.quantized):
+        return bool(sizes(operands(node)[0])[-1] <= WIDEST)
     if kind in (aten.reshape, aten.expand, aten.permute, aten.clone, ops.take):
         return True
     if kind is aten.full:
@@ -98,7 +116,7 @@ def fusible(node: fx.Node, device: torch.device) -> bool:
     if kind in (aten.slice, aten.select):
         return isinstance(sizes(given["self"])[given["dim"]], int)
     if value(node).dtype not in FLOATS:
-        return False
+        return kind is aten._to_copy and value(node).dtype is torch.int8 and value(given["self"]).dtype in FLOATS
     if kind is aten.cat:
         parts = given["tensors"]
         alike = all(value(part).ndim == value(node).ndim and value(part).dtype in FLOATS for part in parts)

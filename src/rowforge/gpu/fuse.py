@@ -31,7 +31,7 @@ from rowforge.torch_compat import tree_leaves
 
 aten = torch.ops.aten
 
-_LIBRARY = {aten.linear: "cuBLAS", aten._addmm_activation: "cuBLAS", aten.bmm: "cuBLAS", ops.mix: "cuBLAS"}
+_PRODUCTS = (aten.linear, aten._addmm_activation, aten.bmm, ops.mix, ops.scaled_linear)
 
 
 class Fusion:
@@ -57,9 +57,15 @@ class Fusion:
             self._beneath(x, VIEWS) for node in rest if node not in self._fused for x in self._read_from_memory(node)
         )
         self._wanted |= dict.fromkeys(self._beneath(n.args[0], VIEWS) for n in rest if n.target is ops.take)
-        for node in rest:
-            if node not in self._fused and node.target is not aten.sym_size.int:
+        # Lookups go first where they can: they take long enough for Python to queue the rest meanwhile.
+        first = [node for node in rest if node.target is ops.bags and all(map(self._is_given, node.all_input_nodes))]
+        for node in [*first, *rest]:
+            if node not in self._fused and node not in self._stored and not _is_free(node):
                 self._stored[node] = self._launch(node)
+
+    def _is_given(self, node: fx.Node) -> bool:
+        derived = _is_free(node) and all(map(self._is_given, node.all_input_nodes))
+        return node.op == "placeholder" or node in self._constant or derived
 
     def _is_measurable(self, node: fx.Node) -> bool:
         return value(node).ndim > 0 and (isinstance(sizes(node)[0], int) or self._origin(sizes(node)[0]) is not None)
@@ -83,7 +89,7 @@ class Fusion:
     def _beneath(self, node: Any, kinds: tuple[Any, ...]) -> fx.Node:
         while family(node) in kinds and not self._is_stored(node):
             node = node.args[0]
-        return node  # type: ignore[no-any-return]
+        return node
 
     def _is_gram(self, node: fx.Node) -> bool:
         fits = node.target is ops.gram and all(addressable(x, self._device) for x in (node, *operands(node)))
@@ -131,14 +137,16 @@ class Fusion:
             ids, limit, wraps, name = arguments(node).values()
             check = Check(ids, wraps, name, self.faults)
             return self._run(check, node, "bounds check", *fx.map_arg((ids, limit), self._need))
+        if node.target is ops.nearest and value(node).device == self._device:
+            return self._run(kernels.Nearest(node), node, "linear argmin", *fx.map_arg(node.args[:3], self._need))
         if node.target is ops.bags:
             bags, (_, ids, offsets, *_, closed) = Bags(node, self.faults), node.args[0][0]  # type: ignore[index,misc]
             count = self.launches.call_method("size", (self._need(offsets or ids), 0))  # type: ignore[arg-type]
             count = self.launches.call_function(operator.sub, (count, 1)) if offsets and closed else count
             return self._run(bags, node, "pooled lookups", count, *map(self._need, bags.operands))
         launch = self._copy(node)
-        if library := _LIBRARY.get(family(node), "attention" if "scaled_dot_product" in str(node.target) else None):
-            self.steps.append(Line(library, operator_name(node), _row_size(node), ""))
+        if family(node) in _PRODUCTS or "scaled_dot_product" in str(node.target):
+            self.steps.append(Line("library", operator_name(node), _row_size(node), ""))
         elif launches(node):
             self.fallbacks.append(Fallback(operator_name(node), node.name, "no GPU kernel takes it in this form"))
         return launch
@@ -166,6 +174,10 @@ class Fusion:
                 if any(family(x) not in VIEWS for x in cone & theirs) and self._is_ready(theirs - cone):
                     results.append(other)
                     cone |= theirs
+        per_row = (*sizes(root)[:-1], 1)
+        results += [
+            x for x in self._wanted if x in cone and x not in results and sizes(x) == per_row and len(per_row) > 1
+        ]
         for node in sorted(cone):
             again = node not in results and sizes(node) == sizes(root) and not node.users.keys() <= cone
             if again and self._traffic(node) > 2 * _bytes(node):  # Storing costs a write and a read.
@@ -209,6 +221,11 @@ class Fusion:
         count = math.prod(sizes(node)[1:])
         leaves = self._leaves(self._cone(node))
         return sum(value(x).itemsize * min(count, _per_index(x, sizes(node)[0])) for x in leaves)
+
+
+def _is_free(node: fx.Node) -> bool:
+    """Such a node is made when it is first needed."""
+    return node.target is aten.sym_size.int or family(node) in VIEWS
 
 
 def is_alias(node: fx.Node) -> bool:

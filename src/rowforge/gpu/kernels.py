@@ -1,4 +1,4 @@
-"""The generated kernels: one for any mix of pointwise, moving and row-reducing operators, and one for V X Xᵀ."""
+"""The kernels for floats: any mix of pointwise, moving and row-reducing operators; V X Xᵀ; the nearest code."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,10 @@ aten = torch.ops.aten
 
 _TILE = 4096  # Values for one program, where rows are short enough.
 _VALUES_PER_WARP = 1024
+_SEARCH_BLOCK = 64
 _GRAM_STEP = 64
+_GRAM_WARPS = 4
+_GRAM_STAGES = 3
 
 
 class Kernel:
@@ -29,53 +32,88 @@ class Kernel:
 
 
 class Generated(Kernel):
-    """Computes `results`, which have one shape, from `operands`. A program takes `block` of `rows_each * n` rows."""
+    """Computes `results` from `operands`. A program takes `block` of `rows_each * n` rows."""
 
     def __init__(
         self, name: str, results: Sequence[fx.Node], writer: Writer, rows_each: int, block: int, warps: int, stages: int
     ) -> None:
         self.operands, self.computed = list(writer.operands), list(writer.computed)
-        self._dtypes = [value(result).dtype for result in results]
-        self._tail, self._rows_each, self._block = sizes(results[0])[1:], rows_each, block
+        self._kinds = [(sizes(result)[1:], value(result).dtype) for result in results]
+        self._rows_each, self._block = rows_each, block
         parameters = (
-            *(Parameter(f"out{index}", dtype) for index, dtype in enumerate(self._dtypes)),
+            *(Parameter(f"out{index}", dtype) for index, (_, dtype) in enumerate(self._kinds)),
             *(Parameter(name, value(node).dtype) for node, name in writer.operands.items()),
             Parameter("rows"),
         )
         self.source = Source(name, parameters, tuple(writer.lines), warps, stages)
 
     def run(self, context: Context, n: int, *operands: Tensor) -> list[Tensor]:
-        results = [context.empty((n, *self._tail), dtype) for dtype in self._dtypes]
+        results = [context.empty((n, *tail), dtype) for tail, dtype in self._kinds]
         rows = n * self._rows_each
         self.binary.launch(-(-rows // self._block), *results, *map(dense, operands), rows)
         return results
 
 
+class Nearest(Kernel):
+    """`ops.nearest`."""
+
+    def __init__(self, node: fx.Node) -> None:
+        _, weight, _, largest = arguments(node).values()
+        codes, depth = sizes(weight)
+        pointers = Parameter("out", torch.int64), *(Parameter(name, torch.float32) for name in ("x", "weight", "bias"))
+        constants = codes, depth, max(16, power_of_two(depth)), _SEARCH_BLOCK, -1.0 if largest else 1.0
+        body = f"search(out, x, weight, bias, rows, {', '.join(map(str, constants))})"
+        self.source = Source("nearest", (*pointers, Parameter("rows")), (body,), stages=2)
+
+    def run(self, context: Context, *operands: Tensor) -> Tensor:
+        out = context.empty((rows := len(operands[0]),), torch.int64)
+        self.binary.launch(-(-rows // _SEARCH_BLOCK), out, *map(dense, operands), rows)
+        return out
+
+
 def rowwise(results: Sequence[fx.Node], is_stored: Callable[[fx.Node], bool]) -> Generated:
-    """Each program holds whole rows of the last axis in registers, so a norm reads its input once."""
+    """Each program takes whole rows of the last axis, so a norm reads its input once.
+
+    Results have the shape of the first, or one value for each of its rows.
+    """
     cuts: frozenset[int] = frozenset()
+    block = inner = 0
     while True:
         try:
-            writer = _rows(results, Writer(is_stored, cuts))
-            break
+            writer = _rows(results, Writer(is_stored, cuts), block, inner)
         except MustCut as more:
             cuts |= set(more.columns)
-    block = max(1, min(_TILE // power_of_two(writer.widest), 256))
-    writer.lines.insert(0, f"row = tl.program_id(0).to(tl.int64) * {block} + tl.arange(0, {block})[:, None]")
+            continue
+        if block:
+            break
+        # How many rows a program takes depends on the widest that it turned out to reduce.
+        block, rows = max(1, min(_TILE // power_of_two(writer.widest), 256)), math.prod(sizes(results[0])[1:-1])
+        inner = rows if block > 1 and (rows % block == 0 or rows > 8 * block) else 0
     warps = min(16, max(4, power_of_two(block * writer.widest // _VALUES_PER_WARP)))
-    return Generated("rowwise", results, writer, math.prod(sizes(results[0])[1:-1]), block, warps, 1)
+    if inner:
+        return Generated("rowwise", results, writer, -(-inner // block), 1, warps, 1)
+    return Generated("rowwise", results, writer, rows, block, warps, 1)
 
 
-def _rows(results: Sequence[fx.Node], writer: Writer) -> Writer:
-    shape = sizes(results[0])
-    row = Index.of(Atom("row", None, frozenset(["row < rows"])))
-    if len(shape) == 1:
-        places = [(row,)]
+def _rows(results: Sequence[fx.Node], writer: Writer, block: int, inner: int) -> Writer:
+    """With `inner`, a program stays within one index of the first axis, which saves 64-bit divisions for each row."""
+    shape, down = sizes(results[0]), f"tl.arange(0, {block})[:, None]"
+    if inner:
+        tiles = -(-inner // block)
+        writer.line(f"outer = (tl.program_id(0) // {tiles}).to(tl.int64) + tl.zeros([1, 1], tl.int64)")
+        writer.line(f"row = tl.program_id(0) % {tiles} * {block} + {down}")
+        row = Index.of(Atom("row", inner, frozenset([f"row < {inner}"] if inner % block else [])))
+        lead = (Index.of(Atom("outer", None)), *unflatten(row, shape[1:-1]))
     else:
-        places = [(*unflatten(row, shape[:-1]), column) for column in writer.columns(shape[-1])]  # type: ignore[misc]
-    for place in places:
+        writer.line(f"row = tl.program_id(0).to(tl.int64) * {block} + {down}")
+        lead = unflatten(Index.of(Atom("row", None, frozenset(["row < rows"]))), shape[:-1] or shape)
+    for place in [lead] if len(shape) == 1 else ((*lead, column) for column in writer.columns(shape[-1])):
         for number, result in enumerate(results):
-            writer.store(f"out{number}", flatten(place, shape), writer.value(result, place))
+            if sizes(result) == shape:
+                writer.store(f"out{number}", flatten(place, shape), writer.value(result, place))
+    for number, result in enumerate(results):
+        if sizes(result) != shape:
+            writer.store(f"out{number}", flatten(lead, shape[:-1]), writer.value(result, (*lead, Index())))
     return writer
 
 
@@ -94,7 +132,10 @@ def gram(node: fx.Node, is_stored: Callable[[fx.Node], bool]) -> Generated:
 
     def tile(operand: fx.Node, down: Index, along: Index, shape: tuple[int, int]) -> str:
         result = writer.value(operand, (batch, down, along))
-        if masks := down.masks | along.masks:
+        masks = down.masks | along.masks
+        if raw := writer.unwidened(result, masks):
+            result = raw
+        elif masks:
             result = f"tl.where({conjunction(masks)}, {result}, 0.0)"
         return writer.let(f"tl.broadcast_to({result}, {shape}).to({dtype})")
 
@@ -115,4 +156,4 @@ def gram(node: fx.Node, is_stored: Callable[[fx.Node], bool]) -> Generated:
                     writer.store("out0", flatten((batch, ranks, along), sizes(node)), product)
                 else:
                     writer.line(f"total = tl.dot({tile(v, ranks, along, (tall, _GRAM_STEP))}, {part}, total)")
-    return Generated("gram", [node], writer, 1, 1, warps=4, stages=3)
+    return Generated("gram", [node], writer, 1, 1, _GRAM_WARPS, _GRAM_STAGES)

@@ -4,7 +4,7 @@ import hashlib
 import linecache
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,15 +13,17 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import ASTSource
 
-from rowforge.gpu import lookup_kernels
+from rowforge.gpu import lookup_kernels, search
 
 _ALIGNMENT = 16
 _POINTERS = {
     torch.float32: "*fp32",
     torch.bfloat16: "*bf16",
     torch.float16: "*fp16",
+    torch.float8_e4m3fn: "*fp8e4nv",
     torch.bool: "*u1",
     torch.int64: "*i64",
+    torch.int8: "*i8",
     torch.int32: "*i32",
 }
 
@@ -69,19 +71,22 @@ class Binary:
     def __init__(self, source: Source, device: torch.device) -> None:
         self._interpreted = device.type == "cpu"
         if self._interpreted:
-            self._kernel = triton.jit(_define(source))
+            self._kernel, self._dtypes = triton.jit(_define(source)), [each.dtype for each in source.parameters]
             return
         with torch.cuda.device(device):
             torch.cuda.current_stream().query()  # Gives this thread the device's context.
             self._kernel = compile_for(source)
             self._kernel[1, 1, 1]  # Loads the code, and builds its launcher.
+        self._stream = partial(triton.runtime.driver.active.get_current_stream, device.index)
 
     def launch(self, programs: int, *arguments: Tensor | int) -> None:
-        if not programs:
-            return
-        if not self._interpreted:  # Given a tensor, Triton would ask the driver about it.
-            arguments = tuple([x if isinstance(x, int) else x.data_ptr() for x in arguments])
-        self._kernel[programs, 1, 1](*arguments)
+        if programs and self._interpreted:
+            # The interpreter would take its types from the arguments, and so hide what compiled code gets wrong.
+            assert [getattr(x, "dtype", None) for x in arguments] == self._dtypes
+            self._kernel[programs, 1, 1](*arguments)
+        elif programs:  # With addresses, since Triton would ask the driver about each tensor.
+            numbers = [x if type(x) is int else x.data_ptr() for x in arguments]  # type: ignore[union-attr]
+            self._kernel[programs, 1, 1](*numbers, stream=self._stream())
 
 
 @cache
@@ -101,6 +106,10 @@ def _define(source: Source) -> Any:
     text = str(source)
     file = f"<rowforge {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    scope = {"__name__": __name__, "tl": tl, "pool": lookup_kernels.pool, "check": lookup_kernels.check}
+    scope = {
+        "__name__": __name__,
+        "tl": tl,
+    }
+    scope |= {function.__name__: function for function in (lookup_kernels.pool, lookup_kernels.check, search.search)}
     exec(compile(text, file, "exec"), scope)
     return scope[source.name]

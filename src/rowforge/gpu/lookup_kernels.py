@@ -7,7 +7,6 @@ from rowforge.gpu import faults
 
 _SITES = tl.constexpr(faults.SITES)
 _LARGEST = tl.constexpr(faults.LARGEST)
-_IN_FLIGHT = tl.constexpr(8)  # Rows of each bag that are asked for before the first is waited for.
 
 
 @triton.jit
@@ -53,44 +52,43 @@ def pool(
     weights: tl.tensor,
     width: tl.constexpr,
     lanes: tl.constexpr,
-    stride: tl.constexpr,
+    depth: tl.constexpr,
     closed: tl.constexpr,
     mean: tl.constexpr,
 ) -> None:
-    """Pools a column of bags. A bad id is reported as `site`, and a bad offset as the next."""
-    live = bag < bags
+    """Pools one bag, `depth` ids at a time. A bad id is reported as `site`, and a bad offset as the next."""
     if offsets is None:
-        start = bag * (count // bags)
-        end = start + count // bags
+        length = count // bags
+        start = bag * length
     else:
-        start = tl.load(offsets + bag, mask=live, other=0).to(tl.int64)
-        bounded = live & (bag + 1 < bags + closed)
+        start = tl.load(offsets + bag).to(tl.int64)
+        bounded = bag + 1 < bags + closed
         end = tl.where(bounded, tl.load(offsets + bag + 1, mask=bounded, other=0).to(tl.int64), count)
         bad_start = (start < 0) | (start > count) | ((bag == 0) & (start != 0))
         bad_end = (end < start) | (end > count) | ((bag + 1 == bags) & (end != count))
-        report(fault, site + 1, tl.where(bad_start, start, end), live & (bad_start | bad_end))
-        live = live & ~(bad_start | bad_end)
-    length = tl.where(live, end - start, 0)
-    column = tl.arange(0, lanes)[None, :]
-    total = tl.zeros([bag.shape[0], lanes], tl.float32)
-    pooled = tl.zeros_like(bag)
-    stray = tl.zeros_like(bag)
-    longest = tl.max(length)
-    first = longest * 0
-    while first < longest:
-        for step in tl.static_range(_IN_FLIGHT):
-            within = first + step < length
-            found = tl.load(ids + start + first + step, mask=within, other=0).to(tl.int64)
-            valid = (found >= 0) & (found < limit)
-            stray = tl.where(valid, stray, found)
-            used = within & valid & (found != padding)
-            row = tl.load(table + found * width + column, mask=used & (column < width), other=0).to(tl.float32)
-            if weights is not None:
-                row *= tl.load(weights + start + first + step, mask=used, other=0).to(tl.float32)
-            total += row
-            pooled += used.to(tl.int64)
-        first += _IN_FLIGHT
+        report(fault, site + 1, tl.where(bad_start, start, end), bad_start | bad_end)
+        length = tl.where(bad_start | bad_end, 0, end - start)
+    step, column = tl.arange(0, depth)[:, None], tl.arange(0, lanes)[None, :]
+    total = tl.zeros([depth, lanes], tl.float32)
+    pooled = tl.zeros([depth, 1], tl.int32)
+    stray = tl.zeros([depth, 1], tl.int64)
+    # Ids are read a step ahead, so that a step waits for memory once and not twice.
+    ahead = tl.load(ids + start + step, mask=step < length, other=0).to(tl.int64)
+    first = length * 0
+    while first < length:
+        found, at = ahead, first + step
+        ahead = tl.load(ids + start + at + depth, mask=at + depth < length, other=0).to(tl.int64)
+        valid = (found >= 0) & (found < limit)
+        stray = tl.where(valid, stray, found)
+        used = (at < length) & valid & (found != padding)
+        rows = tl.load(table + found * width + column, mask=used & (column < width), other=0).to(tl.float32)
+        if weights is not None:
+            rows *= tl.load(weights + start + at, mask=used, other=0).to(tl.float32)
+        total += rows
+        pooled += used.to(tl.int32)
+        first += depth
     report(fault, site, stray, stray != 0)
+    result = tl.sum(total, 0, keep_dims=True)
     if mean:
-        total /= tl.maximum(pooled, 1).to(tl.float32)
-    tl.store(out + bag * stride + column, total, mask=(bag < bags) & (column < width))
+        result /= tl.maximum(tl.sum(pooled), 1).to(tl.float32)
+    tl.store(out + column, result, mask=column < width)

@@ -11,7 +11,7 @@ from rowforge.gpu.kernels import Kernel
 from rowforge.gpu.launch import Context, Parameter, Source, dense
 
 _CHECK_BLOCK = 1024
-_POOL_TILE = 512  # One 16-byte load for each thread of four warps.
+_POOL_TILE = 512  # Values that a warp asks for at once. More costs registers, and so bags in flight.
 _FAULT = Parameter("fault", torch.int64, aligned=False)
 
 
@@ -48,7 +48,8 @@ class Bags(Kernel):
         lookups: list = node.args[0]  # type: ignore[assignment]
         table, _, offsets, weights, mode, _, closed = lookups[0]
         width, self._tables, self._dtype = sizes(table)[1], len(lookups), value(node).dtype
-        self._width, self._block = sizes(node)[1], max(1, _POOL_TILE // max(16, power_of_two(width)))
+        self._width, lanes = sizes(node)[1], power_of_two(width)
+        depth, warps = min(32, max(1, _POOL_TILE // lanes)), min(16, max(1, lanes // _POOL_TILE))
         kinds = ["table", "ids", *(["offsets"] if offsets else []), *(["weights"] if weights else [])]
         columns = [[lookup[("table", "ids", "offsets", "weights").index(kind)] for lookup in lookups] for kind in kinds]
         self.operands = [operand for column in columns for operand in column]
@@ -64,10 +65,9 @@ class Bags(Kernel):
             lines += [f"if which == {number}:", *(f"    {line}" for line in choice)] if number else choice
         optional = ", ".join(kind if kind in kinds else "None" for kind in ("offsets", "weights"))
         lines += [
-            f"first = (tl.program_id(0) // {self._tables}).to(tl.int64) * {self._block}",
-            f"pool(out + which * {width}, fault, site, first + tl.arange(0, {self._block})[:, None], bags, table, "
-            f"limit, padding, ids, count, {optional}, {width}, {power_of_two(width)}, {self._width}, {int(closed)}, "
-            f"{mode == 'mean'})",
+            f"bag = (tl.program_id(0) // {self._tables}).to(tl.int64)",
+            f"pool(out + bag * {self._width} + which * {width}, fault, site, bag, bags, table, limit, padding, ids, "
+            f"count, {optional}, {width}, {lanes}, {depth}, {int(closed)}, {mode == 'mean'})",
         ]
         pointers = [
             Parameter(f"{kind}{number}", value(operand).dtype, aligned=kind == "table")
@@ -76,7 +76,7 @@ class Bags(Kernel):
         ]
         counts = [Parameter(f"count{number}") for number in range(self._tables)]
         parameters = Parameter("out", self._dtype), _FAULT, Parameter("bags"), *pointers, *counts
-        self.source = Source("bags", parameters, tuple(lines))
+        self.source = Source("bags", parameters, tuple(lines), warps)
 
     def run(self, context: Context, bags: int, *operands: Tensor) -> Tensor:
         tables = self._tables
@@ -86,6 +86,5 @@ class Bags(Kernel):
             if weights.numel() != count:
                 raise BadArgument(f"The weights for {name} have {weights.numel()} entries, and need {count}.")
         out = context.empty((bags, self._width), self._dtype)
-        programs = -(-bags // self._block) * tables
-        self.binary.launch(programs, out, context.fault, bags, *map(dense, operands[:tables]), *data, *counts)
+        self.binary.launch(bags * tables, out, context.fault, bags, *map(dense, operands[:tables]), *data, *counts)
         return out

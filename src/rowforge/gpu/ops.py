@@ -9,6 +9,10 @@ from rowforge.core.errors import OutOfRange
 from rowforge.core.ops import bag
 from rowforge.torch_compat import FakeTensor
 
+FP8 = torch.float8_e4m3fn
+FP8_LARGEST = torch.finfo(FP8).max
+SMALLEST_SCALE = 2.0**-100
+
 
 def checked(ids: Tensor, limit: int, wraps: bool, label: str) -> Tensor:
     """`ids` as int64 in [0, limit). If it `wraps`, a negative id counts from the end."""
@@ -21,7 +25,8 @@ def checked(ids: Tensor, limit: int, wraps: bool, label: str) -> Tensor:
 
 def take(x: Tensor, axis: int, ids: list[Tensor]) -> Tensor:
     """Indexes neighbouring axes of `x`, from `axis` on, with ids that are `checked`."""
-    return x[(*[slice(None)] * axis, *ids)]
+    index: list[Any] = [*[slice(None)] * axis, *ids]
+    return x[tuple(index)]
 
 
 def bags(lookups: list[Any]) -> Tensor:
@@ -30,9 +35,34 @@ def bags(lookups: list[Any]) -> Tensor:
 
 
 def mix(weight: Tensor, x: Tensor) -> Tensor:
-    """`weight @ x[i]` for every i. Columns of `weight` beyond those needed are there only to align its rows."""
-    return torch.bmm(weight[:, : x.shape[1]].expand(x.shape[0], -1, -1), x)
+    """`weight @ x[i]` for every i."""
+    return torch.bmm(weight.expand(x.shape[0], -1, -1), x)
 
 
 def gram(v: Tensor, x: Tensor) -> Tensor:
     return v @ x @ x.mT
+
+
+def nearest(x: Tensor, weight: Tensor, bias: Tensor, largest: bool) -> Tensor:
+    """For each row, which output of a linear layer is the smallest, or the largest."""
+    scores = torch.nn.functional.linear(x, weight, bias)
+    return scores.argmax(-1) if largest else scores.argmin(-1)
+
+
+def row_scale(x: Tensor) -> Tensor:
+    """What to divide each row by for it to span FP8's range."""
+    return (x.float().abs().amax(-1, keepdim=True) / FP8_LARGEST).clamp_min(SMALLEST_SCALE)
+
+
+def quantized(x: Tensor, scale: Tensor) -> Tensor:
+    return (x.float() / scale).to(FP8)
+
+
+def scaled_linear(
+    x: Tensor, scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """A linear layer on FP8 matrices that have a scale for each row."""
+    if x.is_cuda and not isinstance(x, FakeTensor) and len(x):
+        return torch.ops.aten._scaled_mm.default(x, weight.T, scale, weight_scale.T, bias, None, dtype, True)
+    product = (x.float() * scale) @ (weight.float() * weight_scale).T
+    return (product if bias is None else product + bias).to(dtype)

@@ -11,12 +11,16 @@ from rowforge.gpu import ops
 from rowforge.gpu.formulas import VIEWS, fusible
 from rowforge.gpu.rewrites import cast, is_cast, padded
 from rowforge.rewrites.rule import Site, replace
+from rowforge.rewrites.shapes import shape_of
 
 aten = torch.ops.aten
 
 _HALVES = (torch.bfloat16, torch.float16)
 _ALIGNED = 8  # Values in 16 bytes. Otherwise cuBLAS falls back to kernels of an older generation.
 _LINE = 64  # Values in a cache line.
+FP8_ALIGNED = 16
+_SMALLEST_FP8 = 512  # Depth and width. Below it, quantizing costs about what it saves.
+_DEEPEST_SEARCH = 128
 _LARGEST_GRAM = 64, 256  # Of V X, which a program keeps in registers.
 
 
@@ -106,14 +110,24 @@ def _hoist(constant: Any, before: fx.Node) -> None:
 
 
 def align_mix(site: Site) -> fx.Node | None:
-    if site.node.target is not ops.mix:
+    """Its other users read the input from the padded copy, so that only one is stored."""
+    if site.node.target is not ops.mix or value(site.node).dtype not in _HALVES:
         return None
     weight, x = arguments(site.node).values()
-    spare = -sizes(weight)[1] % _LINE
-    return site.call(ops.mix, padded(site, weight, 1, 0, spare), x) if spare else None
+    depth = sizes(weight)[1]
+    if not depth % _ALIGNED:
+        return None
+    spare = -depth % (2 * _ALIGNED)  # Rows of the weight then start on a 32-byte sector.
+    users = [user for user in x.users if user is not site.node and user.target is not ops.mix and user.op != "output"]
+    with x.graph.inserting_before(min(x.users)):
+        deeper = padded(site, x, 1, 0, spare)
+        again = site.call(aten.slice.Tensor, deeper, 1, 0, depth)
+    for user in users:
+        user.replace_input_with(x, again)
+    return site.call(ops.mix, padded(site, weight, 1, 0, spare), deeper)
 
 
-def align_linear(site: Site) -> fx.Node | None:
+def align_linear(site: Site, multiple: int = _ALIGNED) -> fx.Node | None:
     """The kernel that produces the input writes its padding, and the weight's is added once."""
     if family(site.node) is not aten.linear or value(site.node).dtype not in _HALVES:
         return None
@@ -125,7 +139,7 @@ def align_linear(site: Site) -> fx.Node | None:
         producer = producer.args[0]
     width, depth = sizes(weight)
     free = family(producer) not in VIEWS and fusible(producer, value(x).device) and len(producer.users) == 1
-    deeper, wider = -depth % (_LINE if free and depth > 8 * _LINE else _ALIGNED), -width % _ALIGNED
+    deeper, wider = -depth % (_LINE if free and depth > 8 * _LINE else multiple), -width % multiple
     if not deeper and not wider:
         return None
     weight = padded(site, padded(site, weight, 1, 0, deeper), 0, 0, wider)
@@ -141,3 +155,50 @@ def relu_as_epilogue(site: Site) -> fx.Node | None:
     if len(product.users) > 1 or not bias or (value(x).ndim, value(weight).ndim, value(bias).ndim) != (2, 2, 1):
         return None
     return site.call(aten._addmm_activation.default, bias, x, site.call(aten.permute.default, weight, [1, 0]))
+
+
+def linear_in_fp8(site: Site) -> fx.Node | None:
+    """Lossy. Each row has its own scale, so no calibration data is needed and rows stay independent."""
+    if family(site.node) is not aten.linear or value(site.node).dtype is not torch.bfloat16:
+        return None
+    x, weight, bias = arguments(site.node).values()
+    shape = sizes(weight)
+    if (value(x).ndim, len(shape)) != (2, 2) or not is_static(shape) or min(shape) < _SMALLEST_FP8:
+        return None
+    if any(extent % FP8_ALIGNED for extent in shape):
+        return None
+
+    def narrow(matrix: Any) -> tuple[fx.Node, fx.Node]:
+        # In the shape in which it is computed, so that one kernel can store both it and a residual.
+        flattens = family(matrix) is aten.reshape and sizes(matrix.args[0])[-1:] == shape[1:]
+        source = matrix.args[0] if flattens else matrix
+        scale = site.call(ops.row_scale, source)
+        values, rows = site.call(ops.quantized, source, scale), shape_of(site, matrix)[0]
+        return site.call(aten.reshape.default, values, [rows, shape[1]]), site.call(
+            aten.reshape.default, scale, [rows, 1]
+        )
+
+    weight = site.call(aten.contiguous.default, weight)
+    return site.call(ops.scaled_linear, *narrow(x), *narrow(weight), bias, torch.bfloat16)
+
+
+def extreme_of_linear_as_nearest(site: Site) -> fx.Node | None:
+    """Finds the nearest code without storing the distance to every one."""
+    if family(site.node) not in (aten.argmin, aten.argmax):
+        return None
+    scores, axis, keep = arguments(site.node).values()
+    product = scores.args[0] if family(scores) is aten.reshape and len(scores.users) == 1 else scores
+    if family(product) is not aten.linear or len(product.users) > 1 or sizes(product)[-1] != sizes(scores)[-1]:
+        return None
+    x, weight, bias = arguments(product).values()
+    if keep or axis not in (-1, value(scores).ndim - 1) or value(x).dtype is not torch.float32:
+        return None
+    if (
+        (value(x).ndim, value(weight).ndim) != (2, 2)
+        or not is_static(sizes(weight))
+        or sizes(weight)[1] > _DEEPEST_SEARCH
+    ):
+        return None
+    bias = bias or site.call(aten.full.default, sizes(weight)[:1], 0, dtype=torch.float32, device=value(x).device)
+    found = site.call(ops.nearest, x, weight, bias, family(site.node) is aten.argmax)
+    return found if product is scores else site.call(aten.reshape.default, found, scores.args[1][:-1])

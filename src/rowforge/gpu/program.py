@@ -1,26 +1,30 @@
 """Splits a graph of launches where a CUDA graph can take over from Python."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from rowforge.core.graph import has_effect, is_random, is_static, is_tensor, is_view, size, sizes, value
+from rowforge.gpu import ops
 from rowforge.gpu.fuse import Fusion, is_alias, launches
 from rowforge.gpu.lookups import Bags, Check
 from rowforge.torch_compat import OpOverload, tree_leaves
 
+aten = torch.ops.aten
+
 _LONGEST_LEAD = 4  # Launches that may run from Python only so that a reader of an input can.
+_QUICKER: dict[Any, Any] = {aten.select.int: torch.select, aten.reshape.default: torch.reshape}  # To call from Python.
 _WAITS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
 class Program:
     """`whole(context, constants, *inputs)` is `body(context, constants, *head(context, constants, *inputs))`.
 
-    A CUDA graph fixes every address, and inputs have new ones on each call. Rather than copy them, the head, which is
-    the kernels that read them, is launched from Python. It writes to fixed buffers, and the body is replayed from there.
+    A CUDA graph fixes every address, and inputs have new ones on each call. Rather than copy them, Python launches
+    the head, which is the kernels that read them. It writes to fixed buffers, and the body is replayed from there.
     """
 
     def __init__(self, fusion: Fusion, device: torch.device) -> None:
@@ -33,9 +37,9 @@ class Program:
         body = [node for node in nodes if node not in early and node.op != "output"]
         crossing = [node for node in graph.nodes if node in early and not node.users.keys() <= early]
         results = graph.output_node().args[0]
-        self.whole = _function([context, constants, *inputs], nodes[:-1], results)
-        self.head = _function([context, constants, *inputs], head, crossing)
-        self.body = _function([context, constants, *crossing], body, results)
+        self.whole = _module([context, constants, *inputs], nodes[:-1], results).forward
+        self.head = _module([context, constants, *inputs], head, crossing).forward
+        self.body = _module([context, constants, *crossing], body, results)
         self.copied = [at for at, node in enumerate(crossing) if is_tensor(node) and not _is_buffer(node)]
         self.checks_in_body = any(isinstance(node.meta.get("kernel"), Bags | Check) for node in body)
         self.replayable = sum(map(launches, body)) > 1 and all(_is_capturable(node, device) for node in nodes)
@@ -76,12 +80,12 @@ def _is_capturable(node: fx.Node, device: torch.device) -> bool:
         if foreign or any(tag in _WAITS for tag in node.target.tags) or (has_effect(node) and not is_random(node)):
             return False
     elif node.op == "call_function" and launches(node) and "kernel" not in node.meta:
-        return getattr(node.target, "__name__", "") in ("mix", "gram", "take")
+        return node.target in (ops.mix, ops.gram, ops.take, ops.scaled_linear, ops.nearest)
     return not is_tensor(node) or value(node).device == device
 
 
 def _deciding_axes(fusion: Fusion, nodes: list[fx.Node]) -> list[tuple[int, int | None]]:
-    extents = []
+    extents: list[Any] = []
     for leaf in tree_leaves([value(node) for node in nodes]):
         extents += leaf.shape if isinstance(leaf, Tensor) else [leaf] if isinstance(leaf, torch.SymInt) else []
     symbols = {symbol for extent in extents for symbol in getattr(size(extent), "free_symbols", ())}
@@ -96,13 +100,16 @@ def _deciding_axes(fusion: Fusion, nodes: list[fx.Node]) -> list[tuple[int, int 
     return list(axes.values())
 
 
-def _function(parameters: list[fx.Node], nodes: list[fx.Node], results: Any) -> Callable[..., Any]:
+def _module(parameters: list[fx.Node], nodes: list[fx.Node], results: Any) -> fx.GraphModule:
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"argument{at}") for at, node in enumerate(parameters)}
+    for node, placeholder in copies.items():
+        placeholder.meta["val"] = value(node)
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].target = _QUICKER.get(node.target, node.target)
     graph.output(fx.map_arg(tuple(results), copies.__getitem__))
     for node in reversed(graph.nodes):
         if node.target is operator.getitem and not node.users:
             graph.erase_node(node)
-    return fx.GraphModule({}, graph).forward
+    return fx.GraphModule({}, graph)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from rowforge.gpu.program import Program
+from rowforge.gpu.streams import TwoStreams
 
 MOST_GRAPHS = 16
 _MOST_SIZES_COUNTED = 4096
-_MOST_FIXED_BYTES = 1 << 29  # For all of a model's graphs. A call that needs more is long enough to hide its launches.
+_FIXED_SHARE = 1 / 128  # Of the GPU, for the heads of all of a model's graphs. A larger call hides its launches anyway.
 
 
 class Lane:
@@ -27,7 +28,8 @@ class Lane:
         self.word = self.fault.numpy()
         if self.real:
             self.checked, self.capturing = torch.cuda.Event(), torch.cuda.Stream(device)
-            self.last = torch.cuda.current_stream(device)
+            self.side, self.last = torch.cuda.Stream(device, priority=-2), torch.cuda.current_stream(device)
+            self.room = int(torch.cuda.get_device_properties(device).total_memory * _FIXED_SHARE)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -74,12 +76,13 @@ class Recording:
     def capture(self, program: Program, constants: Sequence[Any], pool: Any) -> None:
         lane = lane_of(program.device)
         caller, self.graph = lane.follow(), torch.cuda.CUDAGraph()
+        body = TwoStreams(program.body, [lane, constants, *self.crossing], lane.side)
         lane.capturing.wait_stream(caller)
         with torch.cuda.stream(lane.capturing), torch.random.fork_rng([program.device]):
-            program.body(lane, constants, *self.crossing)  # Libraries set themselves up on a stream's first call.
+            body.launch()  # Libraries set themselves up on a stream's first call.
             self.graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                self.results = program.body(lane, constants, *self.crossing)
+                self.results = body.launch()
             finally:
                 self.graph.capture_end()
         caller.wait_stream(lane.capturing)
@@ -145,7 +148,7 @@ class Runner:
             return None
         others = list(self.recordings.values())
         with torch.inference_mode(False), torch.no_grad():  # Later calls write to its buffers, in any mode.
-            room = _MOST_FIXED_BYTES - sum(other.bytes for other in others)
+            room = self._lane.room - sum(other.bytes for other in others)
             recording = Recording(self._program, self._constants, inputs, room)
             if not recording.fits:
                 return None

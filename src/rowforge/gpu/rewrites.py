@@ -22,6 +22,7 @@ aten = torch.ops.aten
 
 Rule = Callable[[Site], fx.Node | None]
 _IDS = (torch.int64, torch.int32)
+_WIDEST_TABLE = 8192
 _MOST_TABLES = 64  # A kernel's arguments have to fit in 4 KiB.
 
 
@@ -131,7 +132,7 @@ def cast_before_viewing(site: Site) -> fx.Node | None:
     """Autocast narrows X and Xᵀ apart, and a weight after it is repeated for every row."""
     if not is_cast(site.node) or family(x := site.node.all_input_nodes[0]) not in (aten.permute, aten.expand):
         return None
-    return site.call(x.target, cast(site, x.all_input_nodes[0], value(site.node).dtype), *x.args[1:])
+    return site.call(family(x).default, cast(site, x.all_input_nodes[0], value(site.node).dtype), *x.args[1:])
 
 
 def join_neighbouring_slices(site: Site) -> fx.Node | None:
@@ -142,11 +143,11 @@ def join_neighbouring_slices(site: Site) -> fx.Node | None:
     for part in parts[1:]:
         last = joined[-1]
         slices = all(x.target is aten.slice.Tensor and len(x.args) == 4 and is_static(x.args[1:]) for x in (last, part))
-        if slices and part.args[:3] == (last.args[0], axis, last.args[3]) and last.args[1] == axis:
-            if 0 <= last.args[2] <= last.args[3] <= part.args[3]:
-                joined[-1] = site.call(aten.slice.Tensor, *last.args[:3], part.args[3])
-                continue
-        joined.append(part)
+        touch = slices and part.args[:3] == (last.args[0], axis, last.args[3]) and last.args[1] == axis
+        if touch and 0 <= last.args[2] <= last.args[3] <= part.args[3]:
+            joined[-1] = site.call(aten.slice.Tensor, *last.args[:3], part.args[3])
+        else:
+            joined.append(part)
     if len(joined) == len(parts):
         return None
     return site.call(aten.cat.default, joined, axis) if len(joined) > 1 else joined[0]
@@ -172,6 +173,8 @@ def merge_bags(graph: fx.Graph, device: torch.device) -> None:
             continue
         table, ids, offsets, weights, mode, _, closed = node.args
         if mode == "max" or value(table).dtype not in FLOATS or not is_static(sizes(table)) or 0 in sizes(table):
+            continue
+        if sizes(table)[1] > _WIDEST_TABLE:
             continue
         kind = sizes(node), mode, closed, *(x and value(x).dtype for x in (table, ids, offsets, weights))
         runs = groups[kind]

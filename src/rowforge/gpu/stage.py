@@ -2,6 +2,7 @@
 
 import operator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,10 +20,9 @@ from rowforge.core.graph import (
     mutates,
     operator_name,
     outputs,
-    value,
     weights,
 )
-from rowforge.gpu import products, rewrites
+from rowforge.gpu import ops, products, rewrites
 from rowforge.gpu.fuse import Fusion
 from rowforge.gpu.program import Program
 from rowforge.gpu.replay import Runner
@@ -33,13 +33,13 @@ from rowforge.runtime.plan import Plan
 aten = torch.ops.aten
 
 
-def stage(graph: fx.Graph, device: torch.device, *, pack: bool = True) -> Staged:
+def stage(graph: fx.Graph, device: torch.device, *, pack: bool = True, fp8: bool = False) -> Staged:
     """On the CPU device, kernels run under Triton's interpreter."""
     if depends_on_layout(graph) or any(map(mutates, graph.nodes)):
         reason = "the model writes to an argument, or reads memory by address"
         calls = [node for node in graph.nodes if node.op == "call_function" and is_tensor(node)]
         return Staged(graph, Plan([], [Fallback(operator_name(node), node.name, reason) for node in calls]))
-    graph = prepare(graph, device, pack=pack)
+    graph = prepare(graph, device, pack=pack, fp8=fp8)
     constant = derived_from(graph, weights(graph))
     returned = outputs(graph)
     varying = list(dict.fromkeys(x for x in returned if isinstance(x, fx.Node) and x not in constant))
@@ -65,10 +65,12 @@ def stage(graph: fx.Graph, device: torch.device, *, pack: bool = True) -> Staged
     results = staged.call_function(Runner.run, (runner, *(copies[node] for node in inputs(graph))))
     copies |= {node: staged.call_function(operator.getitem, (results, at)) for at, node in enumerate(varying)}
     staged.output(fx.map_arg(returned, copies.__getitem__))
-    return Staged(staged, Plan(fusion.steps, fusion.fallbacks))
+    idle = fp8 and not graph.find_nodes(op="call_function", target=ops.scaled_linear)
+    notes = ["Nothing runs in FP8, which takes the place of large bfloat16 linear layers only."] if idle else []
+    return Staged(staged, Plan(fusion.steps, fusion.fallbacks, notes=notes))
 
 
-def prepare(graph: fx.Graph, device: torch.device, *, pack: bool) -> fx.Graph:
+def prepare(graph: fx.Graph, device: torch.device, *, pack: bool, fp8: bool = False) -> fx.Graph:
     """Returns a rewritten copy, which still runs in plain PyTorch."""
     graph = copy(graph)
     views = [is_tensor(x) and _is_strided(x) for x in outputs(graph)]
@@ -83,12 +85,18 @@ def prepare(graph: fx.Graph, device: torch.device, *, pack: bool) -> fx.Graph:
     graph = simplify(graph)
     rewrites.merge_bags(graph, device)
     rewrites.apply(
-        graph, rewrites.join_neighbouring_slices, products.linear_over_middle_axis_as_mix, products.chain_as_gram
+        graph,
+        rewrites.join_neighbouring_slices,
+        products.linear_over_middle_axis_as_mix,
+        products.chain_as_gram,
+        products.extreme_of_linear_as_nearest,
     )
     graph = simplify(graph)
     if pack:
         products.merge_products(graph)
         rewrites.apply(graph, products.align_linear)
+    if fp8:
+        rewrites.apply(graph, partial(products.align_linear, multiple=products.FP8_ALIGNED), products.linear_in_fp8)
     rewrites.apply(graph, products.align_mix, products.relu_as_epilogue)
     graph = simplify(graph)
     rewrites.apply(graph, rewrites.attend_in_token_order)

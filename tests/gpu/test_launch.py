@@ -1,0 +1,38 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+COMPILE_FOR_HOPPER = """
+import torch
+import torch.nn.functional as F
+from triton.backends.compiler import GPUTarget
+
+from rowforge.capture.variants import capture
+from rowforge.core.graph import derived_from, weights
+from rowforge.gpu import fuse, launch, stage
+from rowforge.rewrites import simplify
+
+
+class Everything(torch.nn.Linear):
+    def forward(self, v, x, ids):
+        pooled = F.embedding_bag(ids, self.weight, mode="mean") + self.weight[ids[:, 0]]
+        return v @ x @ x.mT, super().forward(F.layer_norm(pooled, [16])).argmin(-1)
+
+
+model, cpu = Everything(16, 40), torch.device("cpu")
+inputs = torch.randn(5, 4, 9).bfloat16(), torch.randn(5, 9, 16).bfloat16(), torch.randint(40, (5, 3))
+graph = stage.prepare(simplify(capture(model, inputs, {}, model(*inputs), None).variants[0].graph), cpu, pack=True)
+for kernel in fuse.Fusion(graph, derived_from(graph, weights(graph)), cpu).kernels:
+    assert launch.compile_for(kernel.source, GPUTarget("cuda", 90, 32)).asm["cubin"]
+    print(kernel.source.name)
+"""
+
+
+def test_every_kind_of_kernel_compiles_for_hopper(tmp_path):
+    """The interpreter accepts code that the compiler doesn't."""
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", COMPILE_FOR_HOPPER], env=environment, capture_output=True, text=True)
+    assert set(done.stdout.split()) == {"bags", "checked", "gram", "nearest", "rowwise"}, done.stderr
