@@ -144,7 +144,7 @@ def test_a_node_list_needs_shapes(read):
     text = str(
         torch.fx.symbolic_trace(lambda x, w: functional.gelu(x @ w, approximate="tanh")[:, :2].sum(dim=-1)).graph
     )
-    with pytest.raises(BadInput, match=r"shape of `x`.*--size"):
+    with pytest.raises(BadInput, match=r"shape of `x`.*--weights.*sizes="):
         read(text)
     (graph,) = read(text, sizes={"x": "f32[3, 4]", "w": (4, 5)})
     x, w = graph.arguments()

@@ -46,5 +46,5 @@ def first_lost(values: Any) -> Lost | None:
 def lost_if_unknown(value: Any) -> Any:
     if not is_unknown(value):
         return value
-    advice = f"pass --size '{value.name}=f32[8,16]' with its real type, or supply it with --weights"
+    advice = f"supply it with --weights, or pass rowforge.read its type, as in sizes={{'{value.name}': 'f32[8,16]'}}"
     return Lost(f"the shape of `{value.name}`, which isn't printed and doesn't follow from its use ({advice})")
