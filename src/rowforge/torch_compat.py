@@ -5,12 +5,13 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
+from importlib import import_module
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import (
@@ -26,6 +27,7 @@ __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
+    "OpOverloadPacket",
     "TorchDispatchMode",
     "TreeSpec",
     "tree_flatten",
@@ -34,6 +36,16 @@ __all__ = [
     "tree_map_only",
     "tree_unflatten",
 ]
+
+# Where PyTorch's printers say that built-in tensor functions live.
+BUILT_IN_FUNCTIONS = {
+    "torch._C._nn": torch._C._nn,
+    "torch._C._linalg": torch._C._linalg,  # type: ignore[attr-defined]
+    "torch._C._fft": torch._C._fft,  # type: ignore[attr-defined]
+    "torch._C._special": torch._C._special,  # type: ignore[attr-defined]
+    "torch._VF": torch._C._VariableFunctions,
+    "torch._VariableFunctionsClass": torch._C._VariableFunctions,
+}
 
 
 def schema(op: OpOverload) -> Any:
@@ -167,3 +179,54 @@ def quiet_tracing() -> Iterator[None]:
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
         yield
+
+
+def is_dispatched(op: OpOverload) -> bool:
+    """False for TorchScript's own built-ins, which print, save files and work on strings."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
+def has_autocast_rule(op: OpOverload, device_type: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), f"Autocast{device_type.upper()}")
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def unrecorded() -> Any:
+    """Operators inside this context reach no dispatch mode."""
+    return torch._C._DisableTorchDispatch()
+
+
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this CPU has instructions for products in a half-precision dtype."""
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
+
+
+def import_tracer() -> None:
+    import_module("torch._dynamo")
+
+
+def set_inductor_freezing(freezing: bool) -> None:
+    """For the whole process: Dynamo reads `freezing` before `torch.compile`'s own options apply."""
+    from torch._inductor import config
+
+    config.freezing = freezing
+
+
+def compiled_frames() -> int:
+    """How many frames Dynamo has compiled in this process."""
+    from torch._dynamo.utils import counters
+
+    return counters["frames"]["total"]
+
+
+def aot_compile(program: Any, path: str, callers: int) -> Any:
+    """AOTInductor's runner, whose `run` takes and returns lists of tensors. A .pt2 would copy the weights twice."""
+    from torch._C._aoti import AOTIModelContainerRunnerCpu
+    from torch._inductor import aot_compile
+
+    library = aot_compile(program.module(), *program.example_inputs, options={"aot_inductor.output_path": path})
+    return AOTIModelContainerRunnerCpu(str(library), callers)

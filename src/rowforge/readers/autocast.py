@@ -8,8 +8,7 @@ from torch import Tensor
 
 from rowforge.readers.listing import leaves
 from rowforge.readers.operators import name_of
-from rowforge.readers.private import has_autocast_rule
-from rowforge.torch_compat import OpOverload
+from rowforge.torch_compat import OpOverload, has_autocast_rule
 
 HALVES = (torch.bfloat16, torch.float16)
 _NARROWED = {

@@ -9,10 +9,10 @@ from torch import Tensor
 from rowforge.readers import operators
 from rowforge.readers.autocast import Autocast
 from rowforge.readers.listing import BadLine, Listing, TensorType, leaves
-from rowforge.readers.private import unrecorded
 from rowforge.readers.recorder import DataDependent
 from rowforge.readers.slots import Slots, literal
 from rowforge.readers.values import META, Lost, first_lost
+from rowforge.torch_compat import unrecorded
 
 
 class Constructs:

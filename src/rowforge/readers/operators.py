@@ -13,8 +13,7 @@ from torch import Tensor
 
 from rowforge.readers.annotations import power
 from rowforge.readers.plain import PLAIN
-from rowforge.readers.private import BUILT_IN_FUNCTIONS, OpOverloadPacket, is_dispatched
-from rowforge.torch_compat import OpOverload, schema
+from rowforge.torch_compat import BUILT_IN_FUNCTIONS, OpOverload, OpOverloadPacket, is_dispatched, schema
 
 Function = Callable[..., Any]
 

@@ -14,9 +14,8 @@ from torch import Tensor, fx
 
 from rowforge.readers import autocast, operators
 from rowforge.readers.listing import leaves, map_leaves
-from rowforge.readers.private import storage_id, unrecorded
 from rowforge.readers.values import META, Slot, aten
-from rowforge.torch_compat import OpOverload, TorchDispatchMode, named_arguments, schema
+from rowforge.torch_compat import OpOverload, TorchDispatchMode, named_arguments, schema, storage_id, unrecorded
 
 MAX_PIECES = 65_536
 _LITERALS = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)

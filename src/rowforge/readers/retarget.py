@@ -7,9 +7,9 @@ from torch import fx
 
 from rowforge.readers import nodes
 from rowforge.readers.autocast import HALVES
-from rowforge.readers.private import cpu_multiplies
 from rowforge.readers.recorder import blank
 from rowforge.readers.values import aten
+from rowforge.torch_compat import cpu_multiplies
 
 _WORTH_CASTING = 16  # Multiply-adds for each element of the operands.
 

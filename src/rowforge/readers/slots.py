@@ -19,9 +19,9 @@ from rowforge.readers.listing import (
     few,
     leaves,
 )
-from rowforge.readers.private import unrecorded
 from rowforge.readers.recorder import Recorder, blank
 from rowforge.readers.values import Slot
+from rowforge.torch_compat import unrecorded
 
 _LIFTED_STATE = re.compile(r"(?i)^[lg]_\w*(?:parameters|buffers)_")
 

@@ -31,10 +31,10 @@ from rowforge.readers.listing import (
     map_leaves,
 )
 from rowforge.readers.plain import PLAIN
-from rowforge.readers.private import storage_id
 from rowforge.readers.recorder import DataDependent, Recorder
 from rowforge.readers.slots import Slots
 from rowforge.readers.values import META, Lost, Slot, first_lost, is_unknown, lost_if_unknown
+from rowforge.torch_compat import storage_id
 
 # The results of these after the first are working space, whose shape and dtype vary by device and release.
 _WORKING_SPACE = re.compile(r"embedding_bag|batch_norm(?!_backward)|_attention(_for_cpu)?$|_(layer|group|rms)_norm$")

@@ -23,10 +23,10 @@ from rowforge.tools.bench.results import Entry, Result, compare, floor_multiples
 from rowforge.tools.bench.worker import Worker
 from rowforge.tools.machine import available_bytes, background_cores, usable_cpus
 from rowforge.tools.memory import within_memory
-from rowforge.tools.private import import_tracer
 from rowforge.tools.sources import Inputs, Workload
 from rowforge.tools.timing import Timing, Turn, checked_part, rotation
 from rowforge.tools.words import size
+from rowforge.torch_compat import import_tracer
 
 Progress = Callable[..., None]  # Takes words, as print does.
 

@@ -14,10 +14,9 @@ import torch
 from rowforge.core.accuracy import Reference, Verdict
 from rowforge.tools.bench.contenders import Contender, Job
 from rowforge.tools.machine import PeakMemory, keep_freed_memory, resident_bytes
-from rowforge.tools.private import compiled_frames
 from rowforge.tools.sources import Inputs, bytes_of
 from rowforge.tools.timing import Callers, Turn
-from rowforge.torch_compat import tree_map_only
+from rowforge.torch_compat import compiled_frames, tree_map_only
 
 _WARM_UP_S = 0.2
 _SLOW_CALL_S = 5.0  # Past this, the calls of the check have warmed it up enough.
