@@ -92,3 +92,13 @@ def test_a_slow_model_is_timed_on_one_call(monkeypatch):
 )
 def test_bad_input_is_refused(arguments, words):
     assert words in refusal("run", *arguments, stdin=dump(width=4096))
+
+
+def test_a_node_list_gets_its_shapes_from_the_command_line():
+    text = """graph():
+    %x : [num_users=1] = placeholder[target=x]
+    %tanh : [num_users=1] = call_function[target=torch.ops.aten.tanh.default](args = (%x,), kwargs = {})
+    return (tanh,)
+"""
+    outcome = answer("run", "-", "--size", "x=f32[8,16]", stdin=text)
+    assert outcome["passed"] and outcome["batch"] == 8

@@ -1,7 +1,7 @@
 """The options that say what a command works on."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -24,7 +24,8 @@ BatchAxes = Annotated[
 ]
 Device = Annotated[str | None, typer.Option(help="cpu or cuda. By default, the source's own.")]
 Sizes = Annotated[
-    list[str] | None, typer.Option(metavar="NAME=N", help="The value of a symbolic size, such as s0=64. Repeatable.")
+    list[str] | None,
+    typer.Option(metavar="NAME=N", help="A symbolic size or a missing shape: s0=64, x=f32[8,16]. Repeatable."),
 ]
 Weights = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, help="A safetensors file of real values for a dump.")
@@ -43,14 +44,15 @@ def counts(flag: str, text: str | None, most: int = MOST_ROWS) -> list[int]:
     return list(dict.fromkeys(map(int, parts)))
 
 
-def assignments(flag: str, texts: list[str] | None) -> dict[str, int]:
-    values: dict[str, int] = {}
+def assignments(flag: str, texts: list[str] | None, *, shapes: bool = False) -> dict[str, Any]:
+    values: dict[str, Any] = {}
     for text in texts or ():
-        name, _, number = (part.strip() for part in text.partition("="))
-        if not name or not number.isdecimal():
-            raise BadInput(f"{flag} takes a name, = and a whole number, not {text!r}.")
-        if values.setdefault(name, int(number)) != int(number):
-            raise BadInput(f"{flag} gives {name} two values, {values[name]} and {number}.")
+        name, _, given = (part.strip() for part in text.partition("="))
+        if not name or not (given.isdecimal() or (shapes and given.endswith("]"))):
+            raise BadInput(f"{flag} takes a name, = and a whole number{' or a shape' * shapes}, not {text!r}.")
+        value = int(given) if given.isdecimal() else given
+        if values.setdefault(name, value) != value:
+            raise BadInput(f"{flag} gives {name} two values, {values[name]} and {value}.")
     return values
 
 
@@ -64,7 +66,7 @@ def source_from(
     size: list[str] | None,
     weights: Path | None,
 ) -> "Source":
-    batch_axes, sizes = assignments("--batch-axis", batch_axis), assignments("--size", size)
+    batch_axes, sizes = assignments("--batch-axis", batch_axis), assignments("--size", size, shapes=True)
     from rowforge.tools.sources import Source
 
     return Source(name, preset, graph, batch, batch_axes, device, sizes, weights)

@@ -48,7 +48,7 @@ class Source:
     batch: int | None = None
     batch_axes: Mapping[str, int] = field(default_factory=dict)
     device: str | None = None
-    sizes: Mapping[str, int] = field(default_factory=dict)
+    sizes: Mapping[str, int | str] = field(default_factory=dict)
     weights: Path | None = None
 
     def __post_init__(self) -> None:
