@@ -74,6 +74,11 @@ def python_dispatcher() -> Any:
     return enable_python_dispatcher()
 
 
+def without_autocast() -> Any:
+    """On every device. A graph has its casts written out."""
+    return torch._C._DisableAutocast()
+
+
 def python_source(expression: Any) -> str:
     """A SymPy expression over sizes, as Python."""
     from torch.utils._sympy.printers import PythonPrinter

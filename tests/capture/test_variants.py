@@ -123,3 +123,13 @@ def test_an_enclosing_autocast_is_compiled_in():
         expected = model(x)
         assert plain(x[None]).dtype is torch.float32
     assert expected.dtype is torch.bfloat16 and torch.equal(fast(x), expected)
+
+
+def test_a_float32_island_inside_autocast_stays_float32():
+    def forward(m, x):
+        with torch.autocast("cpu", enabled=False):
+            return m.layer(x).tanh()
+
+    model, x = Lambda(forward, layer=nn.Linear(8, 8)), torch.randn(4, 8)
+    with torch.autocast("cpu"):
+        assert rowforge.compile(model, (x,), strict=True).check(model, [(x,)]).error < 1e-6

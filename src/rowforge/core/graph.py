@@ -18,6 +18,7 @@ from rowforge.torch_compat import (
     python_dispatcher,
     schema,
     tree_leaves,
+    without_autocast,
 )
 
 Size = Any  # An int, or a SymPy expression where it varies from call to call.
@@ -160,5 +161,5 @@ def verify(graph: fx.Graph) -> None:
 
 def _infer(node: fx.Node) -> Any:
     args, kwargs = fx.map_arg((node.args, node.kwargs), value)
-    with fake_mode(node.graph), python_dispatcher():
+    with fake_mode(node.graph), python_dispatcher(), without_autocast():
         return node.target(*args, **kwargs)  # type: ignore[operator]

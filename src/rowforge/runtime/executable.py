@@ -2,15 +2,16 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from rowforge.core.graph import derived_from, has_effect, inputs, is_tensor, is_view, outputs, value
+from rowforge.core.graph import derived_from, has_effect, inputs, is_view, outputs
 from rowforge.runtime.plan import Plan
+from rowforge.torch_compat import without_autocast
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,8 @@ class Executable:
         self._folded = [node for node in staged.nodes if node in constant]
         self._kept = [node for node in self._folded if not node.users.keys() <= constant]
         forward = _function(staged, constant, self._kept, [*(named[name] for name in live), *inputs(staged)])
-        self._devices = {"cpu", *(value(node).device.type for node in staged.nodes if is_tensor(node))}
         only_kernels = all(node in result.own or node in constant for node in staged.nodes)
-        self.run: Callable[..., Sequence[Any]] = forward if only_kernels else self._plainly(forward)
+        self.run: Callable[..., Sequence[Any]] = forward if only_kernels else _plainly(forward)
 
     def fold(self, weights: Mapping[str, Any], memo: dict[Any, Any]) -> tuple[Any, ...]:
         """Through `memo`, graphs for different batch sizes share their packed weights."""
@@ -51,22 +51,18 @@ class Executable:
                     memo[key] = node.target(*args, **kwargs)
                 values[node] = memo[key]
 
-        self._plainly(evaluate)()
+        _plainly(evaluate)()
         return tuple(values[node] for node in self._kept)
 
-    def _plainly(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The graph has its casts written out and is for inference, whatever modes the caller is in."""
-        devices = [device for device in self._devices if torch.amp.is_autocast_available(device)]
 
-        def run(*args: Any) -> Any:
-            if not torch.is_grad_enabled() and not any(map(torch.is_autocast_enabled, devices)):
-                return function(*args)
-            with torch.no_grad(), ExitStack() as modes:
-                for device in filter(torch.is_autocast_enabled, devices):
-                    modes.enter_context(torch.autocast(device, enabled=False))
-                return function(*args)
+def _plainly(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The graph has its casts written out and is for inference, whatever modes the caller is in."""
 
-        return run
+    def run(*args: Any) -> Any:
+        with torch.no_grad() if torch.is_grad_enabled() else nullcontext(), without_autocast():
+            return function(*args)
+
+    return run
 
 
 def _function(
