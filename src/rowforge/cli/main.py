@@ -1,11 +1,13 @@
 """The `rowforge` command."""
 
-from importlib import import_module
-from importlib.util import find_spec
-
 import typer
 
+from rowforge.cli.bench import bench
 from rowforge.cli.output import reporting_errors
+from rowforge.cli.run import run
+from rowforge.cli.show import show
+from rowforge.cli.tokenize import tokenize
+from rowforge.cli.train import train
 
 app = typer.Typer(
     help="Compile PyTorch ranking models, check them against PyTorch, and time them.",
@@ -13,8 +15,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.callback()(lambda: None)
 
-for name in ("run", "show", "bench", "train", "tokenize"):
-    if find_spec(f"rowforge.cli.{name}"):
-        app.command()(reporting_errors(getattr(import_module(f"rowforge.cli.{name}"), name)))
+for command in (run, show, bench, train, tokenize):
+    app.command()(reporting_errors(command))
