@@ -42,7 +42,7 @@ class MustCut(Exception):
 
 
 class Writer:
-    """The body of one kernel. Floats are float32 in it, rounded wherever the graph rounds them."""
+    """The body of one kernel. Floats are float32 in it, rounded where the graph casts them and where they are stored."""
 
     def __init__(self, is_stored: Callable[[fx.Node], bool], cuts: frozenset[int] | None) -> None:
         """`cuts` is None in a kernel that doesn't hold whole rows, and so can't reduce them."""
@@ -153,11 +153,13 @@ class Writer:
         return result
 
     def _rounded(self, node: fx.Node, expression: str) -> str:
+        """Only a cast rounds. Conversions are slow enough to hold a kernel back from the speed of memory."""
         dtype = value(node).dtype
         if dtype is torch.int8:
             return self.let(f"({expression}).to(tl.int8)")
-        exact = dtype in (torch.float32, ops.FP8)  # FP8 is only ever stored, and the store rounds.
-        return self.let(expression if exact else f"({expression}).to({FLOATS[dtype]}).to(tl.float32)")
+        if dtype is torch.float32 or family(node) not in (aten._to_copy, aten.full):
+            return self.let(expression)
+        return self.let(f"({expression}).to({FLOATS[dtype]}).to(tl.float32)")
 
     def _number(self, operand: Any, place: Place) -> str:
         if not isinstance(operand, fx.Node):

@@ -1,6 +1,8 @@
 """Runs a program with one set of weights: launch by launch, or as a CUDA graph for sizes that keep coming back."""
 
+import os
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
@@ -23,6 +25,7 @@ class Lane:
     def __init__(self, device: torch.device) -> None:
         self.device, self.lock = device, threading.Lock()
         self.real = device.type == "cuda"  # Under Triton's interpreter it is the CPU.
+        self.records = self.real and not os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING")  # A graph needs the cache.
         with torch.inference_mode(False):
             self.fault = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=self.real)
         self.word = self.fault.numpy()
@@ -101,7 +104,7 @@ class Runner:
                 return self.run(*inputs)
         with lane.lock:
             try:
-                recording = self._recording(inputs) if program.replayable and lane.real else None
+                recording = self._recording(inputs) if program.replayable and lane.records else None
                 results = self._replay(recording, inputs) if recording else self._launch(inputs)
             except BaseException:
                 if lane.real:  # A kernel that is still queued must not leave its fault to the next call.
@@ -152,6 +155,10 @@ class Runner:
             recording = Recording(self._program, self._constants, inputs, room)
             if not recording.fits:
                 return None
-            recording.capture(self._program, self._constants, others[0].graph.pool() if others else None)
+            try:
+                recording.capture(self._program, self._constants, others[0].graph.pool() if others else None)
+            except RuntimeError as error:
+                warnings.warn(f"These sizes will run without a CUDA graph: {error}", stacklevel=2)
+                return None
         self.recordings[key] = recording
         return recording
