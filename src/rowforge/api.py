@@ -31,6 +31,7 @@ def compile(
         example_inputs: The positional arguments of one call. Tuples, lists and dicts may nest in them.
         example_kwargs: Its keyword arguments.
         dynamic_shapes: As in `torch.export`, where the batch axes that are inferred aren't enough.
+        precision: "exact", or on a GPU "fp8", which is held to a quarter of each output's largest value.
         threads: The most that a call may use. By default, `torch.get_num_threads()` at the time of the call.
         strict: Makes it an error if any operator is left to ATen.
         copy_tables: If False, embedding tables are read where they are, and later writes to them show.
@@ -43,9 +44,10 @@ def compile(
         hint = "(x,)" if isinstance(example_inputs, Tensor | dict) else "(dense, ids)"
         raise BadInput(f"example_inputs has to be a tuple of the model's arguments, such as {hint}.")
     compiler, kwargs = Compiler(precision, threads), dict(example_kwargs or {})
-    reference = Reference(by_position(model, list(kwargs)), [(*example_inputs, *kwargs.values())])
+    reference = Reference(by_position(model, list(kwargs)), [(*example_inputs, *kwargs.values())], precision)
     captured = capture(model, example_inputs, kwargs, reference.eager[0], dynamic_shapes)
-    fast = CompiledModel(captured, compiler.stage, copy="all" if copy_tables else "all but tables")
+    copy = "all" if copy_tables else "all but tables"
+    fast = CompiledModel(captured, compiler.stage, copy=copy, precision=precision)
     if strict and (fallbacks := fast.explain().fallback_ops):
         reasons = "\n".join(f"  {fallback.op} ({fallback.node}): {fallback.reason}" for fallback in fallbacks)
         raise Unsupported(f"strict=True, but ATen would run these operators:\n{reasons}")

@@ -20,6 +20,8 @@ _VARIATIONS = 8
 # How near a near-tie is, and the share of an output that such ties may excuse: in float32, and in 16 bits.
 _TIES = FLOOR, 0.01
 _HALF_TIES = 4 * torch.finfo(torch.bfloat16).eps, 0.25
+# At a lossy precision: the error allowed, and the share of an output that may jump if an integer output changes.
+BOUNDS = {"fp8": (0.25, 0.25)}
 
 Inputs = tuple[Any, ...]
 
@@ -38,7 +40,8 @@ class Verdict:
 class Reference:
     """What `model` gives on `batches`, as it is and in float64. Too few batches are made up with variations."""
 
-    def __init__(self, model: Callable[..., Any], batches: Iterable[Inputs]) -> None:
+    def __init__(self, model: Callable[..., Any], batches: Iterable[Inputs], precision: str = "exact") -> None:
+        self._bound, self._jumps = BOUNDS.get(precision, (0.0, 0.0))
         self.model, self.wide = model, WideRun(model)
         self._nudged_runs: list[list[Tensor]] = []
         self.batches = [tuple(batch) for batch in batches]
@@ -63,7 +66,10 @@ class Reference:
         results = [_run(candidate, batch) for batch in self.batches]
         if difference := self._unlike(results):
             return Verdict(False, math.inf, 0.0, difference, wrong=True)
-        verdicts = [self._compare(index, output) for index, output in enumerate(_columns(results))]
+        outputs = _columns(results)
+        pairs = zip(outputs, self.exact, strict=True)
+        jumps = self._jumps and any(not (x.is_floating_point() or torch.equal(x, exact)) for x, exact in pairs)
+        verdicts = [self._compare(index, output, self._jumps * jumps) for index, output in enumerate(outputs)]
         error = max((verdict.error for verdict in verdicts), default=0.0)
         eager_error = max((verdict.eager_error for verdict in verdicts), default=0.0)
         wrong = [verdict.reason for verdict in verdicts if verdict.wrong]
@@ -100,14 +106,16 @@ class Reference:
                     return f"output {index} is {_kind(ours)} where PyTorch's is {_kind(eager)}"
         return ""
 
-    def _compare(self, index: int, ours: Tensor) -> Verdict:
+    def _compare(self, index: int, ours: Tensor, jumps: float) -> Verdict:
         exact, eager = self.exact[index], _columns(self.eager, index)[0]
         # Where eager itself overflows or picks the other side of a tie, doing the same is right.
         same = (ours == eager) | (ours.isnan() & eager.isnan())
         excused = same & ~eager.isfinite() if ours.is_floating_point() else same
         errors = _errors(ours, exact).masked_fill(excused, 0)
         eager_error = _worst(_errors(eager, exact).nan_to_num(posinf=0)) if ours.is_floating_point() else 0.0
-        allowed = MULTIPLE * eager_error + FLOOR
+        allowed = max(MULTIPLE * eager_error + FLOOR, self._bound)
+        if jumps and (errors > allowed).sum() <= jumps * errors.numel():
+            errors = errors.masked_fill((errors > allowed) & errors.isfinite(), 0)
         nudge, share = _HALF_TIES if self.wide.half_precision else _TIES
         if 0 < (errors > allowed).sum() <= max(1, share * errors.numel()):
             for nudged in self._nudged(nudge):

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from rowforge.core import ops
 from rowforge.core.accuracy import Reference, Verdict
 from rowforge.core.errors import BadArgument, BadInput, CheckFailed
-from rowforge.core.graph import family, weights
+from rowforge.core.graph import family, is_tensor, value, weights
 from rowforge.rewrites import simplify
 from rowforge.runtime import saved
 from rowforge.runtime.captured import Captured
@@ -36,10 +36,16 @@ class _State:
 
 class CompiledModel:
     def __init__(
-        self, captured: Captured, stage: Callable[[fx.Graph], Staged], *, copy: str, features: Any = None
+        self,
+        captured: Captured,
+        stage: Callable[[fx.Graph], Staged],
+        *,
+        copy: str,
+        features: Any = None,
+        precision: str = "exact",
     ) -> None:
         """`copy` says which of the captured weights to take a snapshot of: "all", "all but tables" or "none"."""
-        self.features = features
+        self.features, self.precision = features, precision
         self._captured = replace(captured, weights={})
         self._flatten = captured.structure.flatten
         graphs = [simplify(variant.graph) for variant in captured.variants]
@@ -49,6 +55,7 @@ class CompiledModel:
             for variant, executable in zip(captured.variants, self._executables, strict=True)
         ]
         self._borrowed = _tables(graphs) if copy == "all but tables" else set()
+        self._parked = _only_cast_on_a_gpu(graphs)
         self._refreshing = threading.Lock()
         self._state = self._bind(captured.weights if copy == "none" else self._snapshot(captured.weights))
 
@@ -75,7 +82,7 @@ class CompiledModel:
         The values of any keyword arguments come last in each tuple, in the example's order.
         """
         names = list(self._captured.structure.kwargs)
-        verdict = Reference(by_position(model, names), batches).judge(by_position(self, names))
+        verdict = Reference(by_position(model, names), batches, self.precision).judge(by_position(self, names))
         if not verdict.passed:
             raise CheckFailed(f"The check {'failed' if verdict.wrong else 'shows nothing'}: {verdict.reason}.")
         return verdict
@@ -114,7 +121,9 @@ class CompiledModel:
 
     def _bind(self, tensors: dict[str, Any]) -> _State:
         memo: dict[Any, Any] = {}
-        return _State(tensors, {executable: executable.fold(tensors, memo) for executable in self._executables})
+        placed = tensors | {name: tensors[name].to(device) for name, device in self._parked.items()}
+        constants = {executable: executable.fold(placed, memo) for executable in self._executables}
+        return _State(tensors | {name: tensors[name].cpu() for name in self._parked}, constants)
 
 
 def by_position(function: Callable[..., Any], keywords: list[str]) -> Callable[..., Any]:
@@ -123,6 +132,13 @@ def by_position(function: Callable[..., Any], keywords: list[str]) -> Callable[.
         return function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
 
     return call
+
+
+def _only_cast_on_a_gpu(graphs: Iterable[fx.Graph]) -> dict[str, torch.device]:
+    """Calls read the cast copies of these weights. The originals serve `save` alone, and can wait in host memory."""
+    nodes = [node for graph in graphs for node in weights(graph) if is_tensor(node) and value(node).is_cuda]
+    read = {node.meta["weight"] for node in nodes if any(family(user) is not aten._to_copy for user in node.users)}
+    return {node.meta["weight"]: value(node).device for node in nodes if node.meta["weight"] not in read}
 
 
 def _tables(graphs: Iterable[fx.Graph]) -> set[str]:

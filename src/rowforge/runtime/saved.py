@@ -23,6 +23,10 @@ from rowforge.torch_compat import symbolic_mode, tree_flatten, tree_unflatten
 VERSION = 1
 
 
+class _NoGpu(Unsupported):
+    """The file is sound, but not for this machine."""
+
+
 def write(path: Path, captured: Captured, features: Any) -> None:
     if odd := [name for name, weight in captured.weights.items() if not isinstance(weight, Tensor)]:
         raise Unsupported(f"A model with control flow such as torch.cond can't be saved yet ({odd[0]}).")
@@ -32,6 +36,12 @@ def write(path: Path, captured: Captured, features: Any) -> None:
         "variants": list(map(_encode_variant, captured.variants)),
         "state": captured.state,
         "notes": captured.notes,
+        "gpus": {
+            node.meta["weight"]: node.meta["val"].device.index
+            for variant in captured.variants
+            for node in variant.graph.find_nodes(op="placeholder")
+            if "weight" in node.meta and node.meta["val"].is_cuda
+        },
     }
     try:
         metadata = {"rowforge": str(VERSION), "model": json.dumps(model), "features": json.dumps(features)}
@@ -63,6 +73,8 @@ def read(path: Path) -> tuple[Captured, Any]:
         raise BadInput(f"{path} has format version {metadata['rowforge']}, and this is {VERSION}. Upgrade rowforge.")
     try:
         return _decode_model(json.loads(metadata["model"]), weights), json.loads(metadata["features"])
+    except _NoGpu:
+        raise
     except (
         RowforgeError,
         LookupError,
@@ -97,6 +109,10 @@ def _encode_graph(graph: fx.Graph) -> list[Any]:
 
 
 def _decode_model(model: dict[str, Any], weights: dict[str, Tensor]) -> Captured:
+    for name, gpu in model.get("gpus", {}).items():
+        if gpu >= torch.cuda.device_count():
+            raise _NoGpu(f"The model was saved from cuda:{gpu}, and this machine has no such GPU.")
+        weights[name] = weights[name].cuda(gpu)
     structure = Structure(decode(model["args"]), decode(model["kwargs"]))
     variants = []
     for stored in model["variants"]:
