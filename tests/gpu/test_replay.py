@@ -63,7 +63,7 @@ def test_a_bad_id_reaches_only_its_own_caller_on_any_stream(real_gpu):
     torch.cuda.synchronize()
 
     def score(batch):
-        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+        with torch.cuda.stream(torch.cuda.Stream()):
             try:
                 return fast(*batch).cpu()
             except OutOfRange:

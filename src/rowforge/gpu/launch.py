@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,6 +17,7 @@ from triton.compiler import ASTSource
 from rowforge.gpu import lookup_kernels, search
 
 _ALIGNMENT = 16
+_loading = threading.Lock()  # compute-sanitizer crashes when many threads load code at once.
 _POINTERS = {
     torch.float32: "*fp32",
     torch.bfloat16: "*bf16",
@@ -76,7 +78,8 @@ class Binary:
         with torch.cuda.device(device):
             torch.cuda.current_stream().query()  # Gives this thread the device's context.
             self._kernel = compile_for(source)
-            self._kernel[1, 1, 1]  # Loads the code, and builds its launcher.
+            with _loading:
+                self._kernel[1, 1, 1]  # Loads the code, and builds its launcher.
         self._stream = partial(triton.runtime.driver.active.get_current_stream, device.index)
 
     def launch(self, programs: int, *arguments: Tensor | int) -> None:

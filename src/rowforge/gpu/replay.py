@@ -16,6 +16,7 @@ from rowforge.gpu.streams import TwoStreams
 
 MOST_GRAPHS = 16
 _MOST_SIZES_COUNTED = 4096
+_RARE_PRIORITY = -2
 _FIXED_SHARE = 1 / 128  # Of the GPU, for the heads of all of a model's graphs. A larger call hides its launches anyway.
 
 
@@ -30,8 +31,9 @@ class Lane:
             self.fault = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=self.real)
         self.word = self.fault.numpy()
         if self.real:
-            self.checked, self.capturing = torch.cuda.Event(), torch.cuda.Stream(device)
-            self.side, self.last = torch.cuda.Stream(device, priority=-2), torch.cuda.current_stream(device)
+            # PyTorch deals streams from a small pool for each priority, and no caller may be dealt one that records.
+            self.capturing, self.side = (torch.cuda.Stream(device, priority=_RARE_PRIORITY) for _ in range(2))
+            self.checked, self.last = torch.cuda.Event(), torch.cuda.current_stream(device)
             self.room = int(torch.cuda.get_device_properties(device).total_memory * _FIXED_SHARE)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
