@@ -42,7 +42,7 @@ class MustCut(Exception):
 
 
 class Writer:
-    """The body of one kernel. Floats are float32 in it, rounded where the graph casts them and where they are stored."""
+    """The body of one kernel. Floats are float32 in it, rounded only by a cast or a store."""
 
     def __init__(self, is_stored: Callable[[fx.Node], bool], cuts: frozenset[int] | None) -> None:
         """`cuts` is None in a kernel that doesn't hold whole rows, and so can't reduce them."""
