@@ -20,7 +20,7 @@ def test_each_row_is_quantized_by_its_producer_to_its_own_scale(gpu):
     x[5, 7] = torch.nan
     with torch.no_grad():
         expected = model(x)
-    fast = CompiledModel(capture(model, (x,), {}, expected, None), Compiler("fp8").stage, copy="all")
+    fast = CompiledModel(capture(model, (x,), {}, expected, None), Compiler("fp8").stage)
     assert gpu.steps(fast)[:2] == ["rowwise", "scaled_linear"]
     errors = (fast(x) - expected).float().norm(dim=1) / expected.float().norm(dim=1)
     # The interpreter rounds to FP8 by its own rules, and turns NaN into a number.
