@@ -54,7 +54,7 @@ def captured(model, example):
 def on_every_engine(model, example, *, threads=None, pack=True):
     found = captured(model, example)
     engines = [Interpreted(), *(Cpu(target, threads) for target in runnable())]
-    return {e.name: CompiledModel(found, partial(stage_regions, engine=e, pack=pack), copy="all") for e in engines}
+    return {e.name: CompiledModel(found, partial(stage_regions, engine=e, pack=pack)) for e in engines}
 
 
 def assert_matches_eager(model, draw, batches=(0, 1, 7, 131), example=11, **options):

@@ -157,3 +157,40 @@ def test_an_example_that_shows_nothing_is_noted():
 def test_misuse_is_explained(model, inputs, options, message):
     with pytest.raises((BadInput, Unsupported), match=message):
         rowforge.compile(model, inputs, **options)
+
+
+def test_refresh_finds_weights_under_the_keys_that_a_hook_gives_them():
+    def build():
+        def rename(module, state, prefix, _):
+            state["renamed"] = state.pop("weight")
+
+        model = nn.Linear(9, 9).eval()
+        model.register_state_dict_post_hook(rename)
+        return model
+
+    x, new = torch.randn(4, 9), build()
+    fast = rowforge.compile(build(), (x,))
+    fast.refresh(new.state_dict())
+    assert fast.check(new, [(x,)]).passed
+
+
+def test_refresh_refuses_when_a_view_of_a_weight_would_go_stale():
+    model = Lambda(lambda m, x: x @ m.turned, layer=nn.Linear(9, 9))
+    model.turned = model.layer.weight.detach().T
+    with pytest.raises(BadInput, match="has no tensor"):
+        rowforge.compile(model, (torch.randn(4, 9),)).refresh(model.state_dict())
+
+
+def test_one_layer_left_in_training_mode_is_named_and_left_alone():
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval()
+    model[1].train()
+    with pytest.raises(BadInput, match="1 is in training mode"):
+        rowforge.compile(model, (torch.randn(4, 3),))
+    assert model[1].num_batches_tracked == 0
+
+
+def test_large_tables_are_copied_whole():
+    model, ids = nn.Sequential(nn.Embedding(70_001, 9)).eval(), torch.tensor([0, 35_000, 70_000])
+    fast, expected = rowforge.compile(model, (ids,)), model(ids)
+    model[0].weight.data.zero_()
+    assert torch.equal(fast(ids), expected)

@@ -11,7 +11,9 @@ from rowforge.core.accuracy import Reference
 from rowforge.core.errors import BadInput, CheckFailed, Unsupported
 from rowforge.devices import Compiler
 from rowforge.runtime import saved
+from rowforge.runtime.memory import Snapshots
 from rowforge.runtime.model import CompiledModel, by_position
+from rowforge.runtime.structure import has_dict, reverse_dicts
 
 
 def compile(
@@ -38,27 +40,30 @@ def compile(
     """
     if not isinstance(model, nn.Module):
         raise BadInput(f"The model has to be an nn.Module, not a {type(model).__name__}.")
-    if model.training:
-        raise BadInput("The model is in training mode. Call model.eval() first.")
+    if training := [name for name, module in model.named_modules() if module.training]:
+        raise BadInput(f"{training[0] or 'The model'} is in training mode. Call model.eval() first.")
     if not isinstance(example_inputs, tuple):
         hint = "(x,)" if isinstance(example_inputs, Tensor | dict) else "(dense, ids)"
         raise BadInput(f"example_inputs has to be a tuple of the model's arguments, such as {hint}.")
     compiler, kwargs = Compiler(precision, threads), dict(example_kwargs or {})
-    reference = Reference(by_position(model, list(kwargs)), [(*example_inputs, *kwargs.values())], precision)
-    captured = capture(model, example_inputs, kwargs, reference.eager[0], dynamic_shapes)
-    copy = "all" if copy_tables else "all but tables"
-    fast = CompiledModel(captured, compiler.stage, copy=copy, precision=precision)
+    example = (*example_inputs, *kwargs.values())
+    with Snapshots(model.state_dict(keep_vars=True).values() if copy_tables else ()) as snapshots:
+        reference = Reference(by_position(model, list(kwargs)), [example], precision)
+        ordered = has_dict(example) and not reference.gives_the_same(reverse_dicts(example))
+        captured = capture(model, example_inputs, kwargs, reference.eager[0], dynamic_shapes, ordered=ordered)
+        fast = CompiledModel(captured, compiler.stage, snapshots.take, copy_tables=copy_tables, precision=precision)
     if strict and (fallbacks := fast.explain().fallback_ops):
         reasons = "\n".join(f"  {fallback.op} ({fallback.node}): {fallback.reason}" for fallback in fallbacks)
         raise Unsupported(f"strict=True, but ATen would run these operators:\n{reasons}")
-    if fault := reference.fault(by_position(fast, list(kwargs))):
-        raise CheckFailed(f"The compiled model disagrees with PyTorch on the example: {fault}.")
-    if blind_spot := reference.blind_spot():
-        fast.note(f"The check on the example shows nothing, because {blind_spot}. Run check() on real data.")
+    verdict = reference.screen(by_position(fast, list(kwargs)))
+    if verdict.wrong:
+        raise CheckFailed(f"The compiled model disagrees with PyTorch on the example: {verdict.reason}.")
+    if not verdict.passed:
+        fast.note(f"The check on the example shows nothing, because {verdict.reason}. Run check() on real data.")
     return fast
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> CompiledModel:
     """Opens a file that `save` wrote, and compiles it for this machine. No code from the file is run."""
     captured, features = saved.read(Path(path))
-    return CompiledModel(captured, Compiler(threads=threads).stage, copy="none", features=features)
+    return CompiledModel(captured, Compiler(threads=threads).stage, lambda weight: weight, features=features)

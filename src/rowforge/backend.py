@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.capture.normalize import Parameter, normalize, refuse_changing_weights
-from rowforge.core.errors import BadInput
+from rowforge.core.errors import BadInput, Overlap
+from rowforge.core.graph import mutates
 from rowforge.core.rowwise import Analysis
 from rowforge.devices import Compiler
 from rowforge.rewrites import simplify
@@ -51,8 +52,17 @@ def backend(
     compiler = Compiler(threads=options.get("threads"))
     if options.get("freeze"):
         refuse_changing_weights(graph)
-        return _frozen(Executable(compiler.stage(simplify(graph))), constants, weights, inputs)
-    return _live(simplify(graph), compiler, constants, weights, inputs)
+        run = _frozen(Executable(compiler.stage(simplify(graph))), constants, weights, inputs)
+    else:
+        run = _live(simplify(graph), compiler, constants, weights, inputs)
+
+    def run_or_defer(*args: Any) -> Any:
+        try:
+            return run(*args)
+        except Overlap:
+            return module.forward(*args)
+
+    return run_or_defer if any(map(mutates, graph.nodes)) else run
 
 
 def _needs_gradients(module: fx.GraphModule) -> bool:

@@ -133,3 +133,43 @@ def test_a_float32_island_inside_autocast_stays_float32():
     model, x = Lambda(forward, layer=nn.Linear(8, 8)), torch.randn(4, 8)
     with torch.autocast("cpu"):
         assert rowforge.compile(model, (x,), strict=True).check(model, [(x,)]).error < 1e-6
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x, a, b: x + m.table(a).sum(0) / max(a.shape[0], 1) + m.table(b).sum(0),
+        lambda m, x, a, b: x + m.table(a).sum(0) + (m.table(b).mean(0) if b.numel() else 0),
+        lambda m, x, a, b: m.lstm(x[:, None])[0] + m.table(a).sum() + m.table(b).sum(),
+    ],
+    ids=["max", "branch", "lstm"],
+)
+def test_a_size_of_zero(function):
+    def draw(rows, a, b):
+        return torch.randn(rows, 4), torch.randint(9, (a,)), torch.randint(9, (b,))
+
+    model = Lambda(function, table=nn.Embedding(9, 4), lstm=nn.LSTM(4, 4, batch_first=True))
+    fast = rowforge.compile(model, draw(3, 5, 6))
+    assert fast.check(model, [draw(*sizes) for sizes in [(3, 0, 2), (3, 2, 0), (2, 0, 0), (0, 2, 2)]]).passed
+
+
+def test_more_branches_than_can_be_captured():
+    model = Lambda(lambda m, x: torch.cat([part - part.mean(0) for part in x.split(4)]))
+    fast = rowforge.compile(model, (torch.randn(6, 3),))
+    assert fast.check(model, [(torch.randn(6, 3),)]).passed
+    with pytest.raises(BadArgument, match="depends on its sizes in 8 ways or more"):
+        fast(torch.randn(1000, 3))
+
+
+def test_halves_of_the_batch():
+    model = Lambda(lambda m, x: torch.cat(x.chunk(2)[::-1]))
+    assert rowforge.compile(model, (torch.randn(6, 3),)).check(model, map(floats([3]), (1, 6, 9))).passed
+
+
+def test_the_order_of_a_dict_is_held_to_only_if_it_matters():
+    example = {"a": torch.randn(4, 2), "b": torch.randn(4, 2)}
+    other = dict(reversed(example.items()))
+    by_key = rowforge.compile(Lambda(lambda m, d: d["a"] - d["b"]), (example,))
+    assert torch.equal(by_key(other), by_key(example))
+    with pytest.raises(BadArgument, match="example's order"):
+        rowforge.compile(Lambda(lambda m, d: torch.cat([*d.values()], 1)), (example,))(other)

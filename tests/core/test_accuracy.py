@@ -36,7 +36,7 @@ def test_another_order_of_summation_passes(layer):
 def test_a_wrong_result_fails(layer, spoil):
     reference = Reference(layer, [(torch.randn(9, 40),)])
     assert reference.judge(lambda x: spoil(layer(x))).wrong
-    assert reference.fault(lambda x: spoil(layer(x)))
+    assert reference.screen(lambda x: spoil(layer(x))).wrong
 
 
 @pytest.mark.parametrize(
@@ -99,3 +99,16 @@ def test_in_sixteen_bits_a_tie_is_wider_and_what_it_selects_is_excused_with_it()
     reference = Reference(nearest, [(x,)])
     assert not torch.equal(other_rounding(x)[0], nearest(x)[0]) and reference.judge(other_rounding).passed
     assert reference.judge(lambda x: nearest(x, noise=0.5)).wrong
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_when_eager_is_far_from_its_float64_run_only_eagers_result_passes():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    padding = torch.arange(5) >= torch.tensor([[5], [2], [3]])
+
+    def model(x):
+        return encoder(x, src_key_padding_mask=padding)
+
+    reference = Reference(model, [(torch.randn(3, 5, 8),)])
+    assert reference.judge(model).passed and not reference.judge(torch.zeros_like).passed
+    assert reference.judge(lambda x: torch.enable_grad()(model)(x).detach()).wrong

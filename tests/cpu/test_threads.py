@@ -76,7 +76,8 @@ def test_it_runs_on_the_pool_that_torch_loaded():
 
 
 def test_scratch_does_not_grow_with_the_batch(fast, two_threads):
-    fast(torch.randn(1000, 300))
+    for _ in range(10):  # Until it has forgotten the crowds of other tests, and takes both threads.
+        fast(torch.randn(1000, 300))
     before = sum(arena.size for arena in memory.arenas)
     fast(torch.randn(20_000, 300))
     assert sum(arena.size for arena in memory.arenas) == before

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,7 +99,10 @@ class Exported:
             name = (prefix if spec.kind is InputKind.CONSTANT_TENSOR else "") + str(spec.target)
             weights[name] = self._stored(str(spec.target))
             parameters.append(Parameter("weight", name, value(node)))
-        graph, constants = normalize(self.program.graph_module, parameters, prefix)
+        # Tracing an LSTM picks oneDNN's kernel even for an empty batch, on which it kills the process.
+        empty = any(0 in shape for shape in self.attempt.shapes)
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None) if empty else nullcontext():
+            graph, constants = normalize(self.program.graph_module, parameters, prefix)
         refuse_changing_weights(graph)
         return graph, weights | constants
 

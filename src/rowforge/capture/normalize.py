@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.core.errors import CaptureError
-from rowforge.core.graph import copy, fake_mode, is_view, mutates, prune
+from rowforge.core.graph import copy, fake_mode, mutates, prune, view_chain
 from rowforge.torch_compat import interpreter, trace, tree_leaves
 
 aten = torch.ops.aten
@@ -57,9 +57,7 @@ def normalize(module: fx.GraphModule, parameters: Sequence[Parameter], prefix: s
 
 def refuse_changing_weights(graph: fx.Graph) -> None:
     for node in filter(mutates, graph.nodes):
-        written = node.all_input_nodes[0]
-        while is_view(written):
-            written = written.all_input_nodes[0]
+        written = view_chain(node.all_input_nodes[0])[-1]
         if "weight" in written.meta:
             raise CaptureError(
                 f"The model changes its own {written.meta['weight']} when it is called, so a snapshot of it would be "

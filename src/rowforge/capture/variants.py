@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,46 +18,59 @@ from rowforge.core.rowwise import guess_batch
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.sizes import Sizes, parse
 from rowforge.runtime.structure import Structure, skeleton
-from rowforge.torch_compat import quiet_tracing, tree_leaves
+from rowforge.torch_compat import quiet_tracing, storage_id, tree_leaves
 
 _MOST_VARIANTS = 8
 _GROWN = 5  # Export fixes any size of 1, so a batch of one is captured at this size.
 
 
 def capture(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, dynamic_shapes: Any
+    model: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    result: Any,
+    dynamic_shapes: Any,
+    *,
+    ordered: bool = False,
 ) -> Captured:
     """`result` is what the model returns on the example. The weights are still the model's own."""
-    return _Capture(model, args, kwargs).run(result, dynamic_shapes)
+    return _Capture(model, args, kwargs, ordered).run(result, dynamic_shapes)
 
 
 class _Capture:
-    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], ordered: bool) -> None:
         self.model, self.args, self.kwargs = model, args, kwargs
         named = dict(zip(_parameter_names(model, len(args)), args, strict=True))
-        self.structure = Structure(skeleton(named), skeleton(kwargs))
+        self.structure = Structure(skeleton(named), skeleton(kwargs), ordered=ordered)
         self.shapes = _shapes((args, kwargs))
         if not self.shapes:
             raise BadInput("The example has no tensor. Pass the model's arguments as a tuple: (dense, ids).")
         self.variants: list[Variant] = []
         self.weights: dict[str, Any] = {}
         self.notes: list[str] = []
+        # Wrappers and hooks can make a weight's key differ from its path among the modules.
+        self.state = {key: x for key, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
+        self.keys = {id(weight): key for key, weight in reversed(self.state.items())}
+        self.storages = set(map(storage_id, self.state.values()))
         self.excluded: set[tuple[int, int, int]] = set()  # (input, axis, extent) for which a graph has to be its own.
 
     def run(self, result: Any, dynamic_shapes: Any) -> Captured:
         main = self._main(guess_batch(self.shapes, _shapes(result)), dynamic_shapes)
         self._add(main)
         if main.hints:
-            self._cover_ones(main)
+            self._cover_small(main)
         if dynamic_shapes is None and len(getattr(main.batch, "free_symbols", ())) == 1:
             self._cover_branches(main)
         elif dynamic_shapes is None:
             self.notes.append("The model's code fixes its batch size, so every call has to use the example's.")
         if not self._covers(self.shapes):
             self._add(self._export(Attempt(self.shapes)))
-        state = self.model.state_dict().keys()
-        kept = tuple(name for name in self.weights if name in state)
-        return Captured(self.structure, tuple(self.variants), self.weights, kept, tuple(self.notes))
+        state = tuple(name for name, weight in self.weights.items() if self._is_state(weight))
+        return Captured(self.structure, tuple(self.variants), self.weights, state, tuple(self.notes))
+
+    def _is_state(self, weight: Any) -> bool:
+        """Even if a state_dict has it under no name, as with a view of a parameter: `refresh` must then refuse."""
+        return isinstance(weight, nn.Parameter) or (isinstance(weight, Tensor) and storage_id(weight) in self.storages)
 
     def _export(self, attempt: Attempt) -> Exported:
         try:
@@ -111,30 +125,35 @@ class _Capture:
             for shape, axes in zip(self.shapes, choice, strict=True)
         ]
 
-    def _cover_ones(self, main: Exported) -> None:
-        """Export assumes that no size is 1, so a branch on that leaves no trace. Most models have none."""
-        batch = {symbol: solve(main.batch, 1) for symbol in getattr(main.batch, "free_symbols", ())}
-        others = {symbol: 1 for symbol in main.hints if symbol not in batch}
-        everything = self._probe(main, batch | others)
-        if everything and main.agrees_with(everything, batch | others):
-            return
-        found = [everything] if everything else []
-        for ones in filter(None, (others, batch)):
-            exported = self._probe(main, ones) if batch and others else None
-            if not exported or not main.agrees_with(exported, ones):
-                shapes = main.shapes_at(ones)
-                self.excluded |= {(at, axis, shapes[at][axis]) for at, axis in map(main.origins.__getitem__, ones)}
-                found[:0] = [exported] if exported else []
+    def _cover_small(self, main: Exported) -> None:
+        """Export assumes that no size is 0 or 1, so a branch on that leaves no trace. Most models have none."""
+        batch = getattr(main.batch, "free_symbols", ())
+        found: list[Exported] = []
+        for extent in (1, 0):
+            symbols = sorted(main.hints, key=lambda symbol: symbol not in batch)
+            found += self._bisect(main, [(s, solve(main.batch, extent) if s in batch else extent) for s in symbols])
         self.variants[0] = replace(self.variants[0], sizes=self._narrowed(main))
         for exported in found:
-            if not self._covers(exported.attempt.shapes):
+            if len(self.variants) < _MOST_VARIANTS and not self._covers(exported.attempt.shapes):
                 self._add(exported)
+
+    def _bisect(self, main: Exported, values: list[tuple[Any, int]]) -> list[Exported]:
+        """Excludes from the main graph those of `values` at which it is wrong, and returns graphs for them."""
+        exported, shapes = self._probe(main, dict(values)), main.shapes_at(dict(values))
+        unsuited = any(0 in shape for shape in shapes) and _has_chosen_kernel(self.variants[0].graph)
+        if exported and not unsuited and main.agrees_with(exported, dict(values)):
+            return []
+        before, half = len(self.excluded), len(values) // 2
+        found = [*self._bisect(main, values[:half]), *self._bisect(main, values[half:])] if half else []
+        if len(self.excluded) == before:
+            self.excluded |= {(at, axis, shapes[at][axis]) for at, axis in (main.origins[s] for s, _ in values)}
+        return [*found, exported] if exported else found
 
     def _cover_branches(self, main: Exported) -> None:
         """Export keeps one side of each branch on the batch size, and records the condition."""
         batch: Any = main.batch
         (symbol,) = batch.free_symbols
-        tried = {1} if self.excluded else set()
+        tried: set[int] = set()
         while len(self.variants) < _MOST_VARIANTS:
             if not (untried := {edge for variant in self.variants for edge in _edges(variant.sizes)} - tried):
                 break
@@ -142,6 +161,11 @@ class _Capture:
             values = {symbol: solve(batch, rows)}
             if not self._covers(main.shapes_at(values)) and (exported := self._probe(main, values)):
                 self._add(exported)
+        if len(self.variants) == _MOST_VARIANTS:
+            self.notes.append(
+                f"The model's code depends on its sizes in {_MOST_VARIANTS} ways or more, and calls that fit none of "
+                'the graphs captured are refused. torch.compile(model, backend="rowforge") compiles as sizes come.'
+            )
 
     def _probe(self, main: Exported, values: dict[Any, int]) -> Exported | None:
         """None if the model rejects those sizes, as calls with them will then be rejected."""
@@ -164,11 +188,18 @@ class _Capture:
     def _add(self, exported: Exported) -> None:
         graph, found = exported.normalized(self.structure.labels, f"constant{len(self.variants)}.")
         for node in weights(graph):
-            if node.users:
-                self.weights[node.meta["weight"]] = found[node.meta["weight"]]
-            else:
+            if not node.users:
                 graph.erase_node(node)
+                continue
+            weight = found[node.meta["weight"]]
+            node.meta["weight"] = self.keys.get(id(weight), node.meta["weight"])
+            self.weights[node.meta["weight"]] = weight
         self.variants.append(Variant(self._narrowed(exported), graph, exported.program.call_spec.out_spec))
+
+
+def _has_chosen_kernel(graph: fx.Graph) -> bool:
+    """Such a kernel is picked, below what export records, only for tensors that aren't empty."""
+    return any(re.search("mkldnn|cudnn|miopen|_scaled_dot_product", str(node.target)) for node in graph.nodes)
 
 
 def _edges(sizes: Sizes) -> set[int]:

@@ -17,6 +17,9 @@ MULTIPLE = 4  # Of eager's own error.
 FLOOR = 32 * torch.finfo(torch.float32).eps  # On top of it, since eager's can be zero by luck.
 _ENOUGH_VALUES = 16  # With fewer, eager's error is too much a matter of luck.
 _VARIATIONS = 8
+_JUMP = 0.01  # More than rounding explains.
+_ALIKE = 1e-4
+_ADRIFT = 0.125  # Eager is then no guide to what error to expect.
 # How near a near-tie is, and the share of an output that such ties may excuse: in float32, and in 16 bits.
 _TIES = FLOOR, 0.01
 _HALF_TIES = 4 * torch.finfo(torch.bfloat16).eps, 0.25
@@ -43,10 +46,9 @@ class Reference:
     def __init__(self, model: Callable[..., Any], batches: Iterable[Inputs], precision: str = "exact") -> None:
         self._bound, self._jumps = BOUNDS.get(precision, (0.0, 0.0))
         self.model, self.wide = model, WideRun(model)
-        self._nudged_runs: list[list[Tensor]] = []
-        self.batches = [tuple(batch) for batch in batches]
-        if not self.batches:
-            raise BadInput("There is nothing to check on. Pass at least one tuple of arguments.")
+        self.batches = list(batches)
+        if not self.batches or not all(isinstance(batch, tuple | list) for batch in self.batches):
+            raise BadInput("The check takes one or more batches, each a tuple of the model's arguments.")
         self.eager = [_run(model, batch) for batch in self.batches]
         for step in range(1, _VARIATIONS):
             if len(self.batches) > 1 and sum(map(Tensor.numel, _numbers(self.eager))) >= _ENOUGH_VALUES:
@@ -72,22 +74,26 @@ class Reference:
         verdicts = [self._compare(index, output, self._jumps * jumps) for index, output in enumerate(outputs)]
         error = max((verdict.error for verdict in verdicts), default=0.0)
         eager_error = max((verdict.eager_error for verdict in verdicts), default=0.0)
-        wrong = [verdict.reason for verdict in verdicts if verdict.wrong]
-        reason = wrong[0] if wrong else self.blind_spot()
-        return Verdict(not reason, error, eager_error, reason, bool(wrong))
+        failed = sorted((verdict for verdict in verdicts if not verdict.passed), key=lambda verdict: not verdict.wrong)
+        reason = failed[0].reason if failed else self._blind_spot()
+        return Verdict(not reason, error, eager_error, reason, any(verdict.wrong for verdict in failed))
 
-    def fault(self, candidate: Callable[..., Any]) -> str:
-        """Why `candidate` is wrong, if it is. Within `FLOOR` of eager it can't be, which saves the float64 run."""
+    def screen(self, candidate: Callable[..., Any]) -> Verdict:
+        """As `judge`, but what is within `FLOOR` of eager can't be wrong, and then the float64 run is saved."""
         results = [_run(candidate, batch) for batch in self.batches]
-        if not self._unlike(results) and all(
-            _worst(_errors(ours, eager)) <= FLOOR
-            for ours, eager in zip(_columns(results), _columns(self.eager), strict=True)
-        ):
-            return ""
-        verdict = self.judge(candidate)
-        return verdict.reason if verdict.wrong else ""
+        if self._unlike(results) or (error := _distance(results, self.eager)) > FLOOR:
+            return self.judge(candidate)
+        reason = self._blind_spot()
+        return Verdict(not reason, error, 0.0, reason)
 
-    def blind_spot(self) -> str:
+    def gives_the_same(self, batch: Inputs) -> bool:
+        """Whether the model gives on `batch` just what it gave on the first."""
+        try:
+            return _distance([_run(self.model, batch)], self.eager[:1]) == 0
+        except Exception:
+            return False
+
+    def _blind_spot(self) -> str:
         """Why agreement on these batches would show nothing, if so."""
         if not all(output.isfinite().all() for output in _columns(self.eager)):
             return "PyTorch's own result isn't finite"
@@ -112,24 +118,46 @@ class Reference:
         same = (ours == eager) | (ours.isnan() & eager.isnan())
         excused = same & ~eager.isfinite() if ours.is_floating_point() else same
         errors = _errors(ours, exact).masked_fill(excused, 0)
-        eager_error = _worst(_errors(eager, exact).nan_to_num(posinf=0)) if ours.is_floating_point() else 0.0
+        own = _errors(eager, exact).nan_to_num(posinf=0) * ours.is_floating_point()
+        eager_error = _worst(own.masked_fill(self._ties(index, _JUMP), 0) if _worst(own) > _ADRIFT else own)
+        if eager_error > _ADRIFT:
+            return self._compare_adrift(index, _worst(errors), _worst(_errors(ours, eager)), eager_error)
         allowed = max(MULTIPLE * eager_error + FLOOR, self._bound)
         if jumps and (errors > allowed).sum() <= jumps * errors.numel():
             errors = errors.masked_fill((errors > allowed) & errors.isfinite(), 0)
-        nudge, share = _HALF_TIES if self.wide.half_precision else _TIES
-        if 0 < (errors > allowed).sum() <= max(1, share * errors.numel()):
-            for nudged in self._nudged(nudge):
-                errors = errors.masked_fill(_errors(nudged[index], exact) > allowed, 0)
+        if 0 < (errors > allowed).sum() <= max(1, self._tie_limits[1] * errors.numel()):
+            errors = errors.masked_fill(self._ties(index, min(allowed, _JUMP)), 0)
         error = _worst(errors)
         reason = f"output {index} is off by {error:.2g} of its largest value, and PyTorch's own by {eager_error:.2g}"
         return Verdict(error <= allowed, error, eager_error, reason, error > allowed)
 
-    def _nudged(self, nudge: float) -> list[list[Tensor]]:
+    def _compare_adrift(self, index: int, error: float, from_eager: float, eager_error: float) -> Verdict:
+        """A multiple of so large an error would let anything pass."""
+        if from_eager <= _ALIKE:
+            return Verdict(True, from_eager, eager_error)
+        reason = f"PyTorch's own output {index} is off by {eager_error:.2g} of its largest value from its float64 run"
+        if error > _ALIKE:
+            return Verdict(False, error, eager_error, reason)
+        cause = "as when nn.TransformerEncoder zeroes padding unless it is built with enable_nested_tensor=False"
+        return Verdict(False, from_eager, eager_error, f"{reason}, {cause}", wrong=True)
+
+    @property
+    def _tie_limits(self) -> tuple[float, float]:
+        return _HALF_TIES if self.wide.half_precision else _TIES
+
+    def _ties(self, index: int, jump: float) -> Tensor:
         """A value that jumps when a rounding error is added before an argmin or the like was at a near-tie."""
-        if not self._nudged_runs:
-            for run in (WideRun(self.model, nudge), WideRun(self.model, -nudge)):
-                self._nudged_runs.append(_columns([_run(run, batch) for batch in self.batches]))
-        return self._nudged_runs
+        up, down = (_errors(nudged[index], self.exact[index]) for nudged in self._nudged)
+        return (up > jump) | (down > jump)
+
+    @cached_property
+    def _nudged(self) -> list[list[Tensor]]:
+        runs = (WideRun(self.model, sign * self._tie_limits[0]) for sign in (1, -1))
+        return [_columns([_run(run, batch) for batch in self.batches]) for run in runs]
+
+
+def _distance(results: list[Any], others: list[Any]) -> float:
+    return max((_worst(_errors(a, b)) for a, b in zip(_columns(results), _columns(others), strict=True)), default=0.0)
 
 
 def _run(function: Callable[..., Any], batch: Inputs) -> Any:

@@ -22,9 +22,11 @@ _RULES: dict[Any, Rule] = {}
 
 def carried_axes(node: fx.Node) -> Carried | None:
     """None if there is no rule."""
-    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    rule = _RULES.get(family(node), _broadcast if pointwise else None)
-    return rule(node, *arguments(node).values()) if rule else None
+    return _RULES.get(family(node), _broadcast)(node, *arguments(node).values()) if has_rule(node) else None
+
+
+def has_rule(node: fx.Node) -> bool:
+    return family(node) in _RULES or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def reduced_axes(x: fx.Node, dims: int | Sequence[int] | None) -> list[int]:

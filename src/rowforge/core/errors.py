@@ -19,6 +19,10 @@ class OutOfRange(BadArgument, IndexError):
     """An id or offset points outside its table. Eager raises IndexError or RuntimeError, so this is both."""
 
 
+class Overlap(BadArgument):
+    """An argument that the model writes to shares memory with another."""
+
+
 class CaptureError(RowforgeError, RuntimeError):
     """The model can't be turned into one graph."""
 

@@ -3,7 +3,8 @@
 A placeholder is a weight, if its meta has "weight" (its name), or else an input, with "argument" (what to call it).
 """
 
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,6 +112,31 @@ def is_view(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.is_view
 
 
+def view_chain(node: fx.Node) -> list[fx.Node]:
+    """`node`, what it is a view of, and so on to the node that owns the memory."""
+    chain = [node]
+    while _shares_memory(chain[-1]):
+        chain.append(chain[-1].all_input_nodes[0])
+    return chain
+
+
+def seen_through_views(node: fx.Node) -> Iterator[fx.Node]:
+    """The users of `node` and of its views."""
+    for user in node.users:
+        yield user
+        if _shares_memory(user) and user.all_input_nodes[0] is node:
+            yield from seen_through_views(user)
+
+
+def is_returned(node: fx.Node) -> bool:
+    """Whether the caller gets this memory, and so could tell a copy from the original."""
+    return any(user.op == "output" for user in seen_through_views(node))
+
+
+def _shares_memory(node: fx.Node) -> bool:
+    return is_view(node.all_input_nodes[0] if node.target is operator.getitem else node)
+
+
 def depends_on_layout(graph: fx.Graph) -> bool:
     """`as_strided` reads memory by address, so a change to any layout could change its result."""
     return any("as_strided" in str(node.target) for node in graph.nodes)
@@ -133,7 +159,7 @@ def prune(graph: fx.Graph) -> None:
 
 def copy(graph: fx.Graph) -> fx.Graph:
     duplicate = fx.Graph()
-    duplicate.output(duplicate.graph_copy(graph, {}))
+    duplicate.output(duplicate.graph_copy(graph, {})).meta.update(graph.output_node().meta)
     return duplicate
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx
 
 from rowforge.core.graph import arguments, call, family, prune
+from rowforge.core.layouts import is_pinned
 
 
 class Fidelity(Enum):
@@ -53,7 +54,12 @@ def sweep(graph: fx.Graph) -> list[Rewrite]:
     """Tries every node once, and returns the rewrites that fired."""
     fired = []
     for node in list(graph.nodes):
-        if node.op != "call_function" or not node.users or isinstance(node.meta.get("val"), list | tuple):
+        if (
+            node.op != "call_function"
+            or not node.users
+            or is_pinned(node)
+            or isinstance(node.meta.get("val"), list | tuple)
+        ):
             continue
         site = Site(node, *node.args) if node.target is operator.getitem else Site(node, node, None)
         for candidate in REWRITES.get(site.producer.target) or REWRITES[family(site.producer)]:

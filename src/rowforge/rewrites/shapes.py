@@ -6,7 +6,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from rowforge.core.graph import arguments, family, inputs, is_static, is_tensor, is_view, size, sizes, value
+from rowforge.core.graph import (
+    arguments,
+    family,
+    inputs,
+    is_returned,
+    is_static,
+    is_tensor,
+    seen_through_views,
+    size,
+    sizes,
+    value,
+)
+from rowforge.core.layouts import needs_layout
 from rowforge.rewrites.rule import Fidelity, Site, rewrite
 
 aten = torch.ops.aten
@@ -17,11 +29,6 @@ def shape_of(site: Site, x: fx.Node) -> list[Any]:
         extent if isinstance(extent, int) else site.call(aten.sym_size.int, x, axis)
         for axis, extent in enumerate(sizes(x))
     ]
-
-
-def _escapes(node: fx.Node) -> bool:
-    """Whether the caller gets this memory, and so could tell a copy from the original."""
-    return any(user.op == "output" or (is_view(user) and _escapes(user)) for user in node.users)
 
 
 @rewrite(Fidelity.EXACT, aten.sym_size.int)
@@ -44,7 +51,7 @@ def drop_alias(site: Site, x: fx.Node) -> fx.Node:
 @rewrite(Fidelity.EXACT, aten.clone, aten.lift_fresh_copy)
 def drop_clone(site: Site, x: fx.Node, *_: Any) -> fx.Node | None:
     writes = site.node.graph.find_nodes(op="call_function", target=aten.copy_.default)
-    return None if writes or _escapes(site.node) else x
+    return None if writes or is_returned(site.node) or any(map(needs_layout, seen_through_views(site.node))) else x
 
 
 @rewrite(Fidelity.EXACT, aten._to_copy)

@@ -20,6 +20,7 @@ from rowforge.core.graph import (
     operator_name,
     value,
 )
+from rowforge.core.layouts import is_pinned
 from rowforge.core.rowwise import NO_RULE, Analysis, lead
 from rowforge.rows import pointwise, structured  # noqa: F401  (they register their lowerings)
 from rowforge.rows.fuse import fuse
@@ -88,7 +89,9 @@ class Partition:
         devices = {leaf.device.type for leaf in tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)}
         if devices - {"cpu"}:
             self.reasons[node] = "there is native code only for the CPU"
-        if node in self.reasons:
+        if is_pinned(node):
+            self.reasons.pop(node, None)
+        if node in self.reasons or is_pinned(node):
             return
         row = Lowering(self.analysis, pack=self.pack)
         try:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.core.graph import derived_from, has_effect, inputs, is_view, outputs
+from rowforge.core.errors import Overlap
+from rowforge.core.graph import derived_from, inputs, mutates, outputs, view_chain, weights
+from rowforge.core.layouts import laid_out
 from rowforge.runtime.plan import Plan
 from rowforge.torch_compat import without_autocast
 
@@ -28,22 +30,22 @@ class Executable:
 
     def __init__(self, result: Staged, live: Sequence[str] = ()) -> None:
         staged, self.plan = result.graph, result.plan
-        named = {node.meta["weight"]: node for node in staged.find_nodes(op="placeholder") if "weight" in node.meta}
-        constant = derived_from(staged, [node for name, node in named.items() if name not in live])
+        named = {node.meta["weight"]: node for node in weights(staged)}
+        constant = derived_from(staged, [node for node in weights(staged) if node.meta["weight"] not in live])
         self._folded = [node for node in staged.nodes if node in constant]
         self._kept = [node for node in self._folded if not node.users.keys() <= constant]
         forward = _function(staged, constant, self._kept, [*(named[name] for name in live), *inputs(staged)])
         only_kernels = all(node in result.own or node in constant for node in staged.nodes)
         self.run: Callable[..., Sequence[Any]] = forward if only_kernels else _plainly(forward)
 
-    def fold(self, weights: Mapping[str, Any], memo: dict[Any, Any]) -> tuple[Any, ...]:
+    def fold(self, tensors: Mapping[str, Any], memo: dict[Any, Any]) -> tuple[Any, ...]:
         """Through `memo`, graphs for different batch sizes share their packed weights."""
         values: dict[fx.Node, Any] = {}
 
         def evaluate() -> None:
             for node in self._folded:
                 if node.op == "placeholder":
-                    values[node] = weights[node.meta["weight"]]
+                    values[node] = tensors[node.meta["weight"]]
                     continue
                 key = node.target, repr(fx.map_arg((node.args, node.kwargs), lambda x: f"@{id(values[x])}"))
                 if key not in memo:
@@ -72,16 +74,19 @@ def _function(
     constants = graph.placeholder("constants")
     copies = {node: graph.placeholder(f"argument{index}") for index, node in enumerate(parameters)}
     copies |= {node: graph.call_function(operator.getitem, (constants, index)) for index, node in enumerate(kept)}
+    for written in {node.all_input_nodes[0] for node in filter(mutates, staged.nodes)}.intersection(parameters):
+        others = [copies[node] for node in parameters if node is not written]
+        graph.call_function(_refuse_overlap, (copies[written], others))
     for node in staged.nodes:
         if node not in constant and node.op not in ("placeholder", "output"):
             copies[node] = graph.node_copy(node, copies.__getitem__)
 
     def returned(node: fx.Node) -> fx.Node:
         """A caller who writes to a result must not reach the weights."""
-        root = node
-        while root not in constant and not has_effect(root) and (is_view(root) or root.target is operator.getitem):
-            root = root.all_input_nodes[0]
-        return graph.call_function(_unshared, (copies[node],)) if root in constant else copies[node]
+        chain = view_chain(node)
+        while chain[-1].target is laid_out:
+            chain += view_chain(chain[-1].all_input_nodes[0])
+        return graph.call_function(_unshared, (copies[node],)) if constant.intersection(chain) else copies[node]
 
     graph.output(fx.map_arg(tuple(outputs(staged)), returned))
     return fx.GraphModule({}, graph).forward
@@ -89,3 +94,16 @@ def _function(
 
 def _unshared(result: Any) -> Any:
     return result.clone() if isinstance(result, Tensor) else result
+
+
+def _refuse_overlap(written: Tensor, others: Sequence[Any]) -> None:
+    """The graph was traced as if its arguments were apart, and makes its writes last."""
+    start, end = _span(written)
+    spans = (_span(other) for other in others if isinstance(other, Tensor) and other.device == written.device)
+    if any(max(start, other_start) < min(end, other_end) for other_start, other_end in spans):
+        raise Overlap("The model writes to an argument that shares memory with another. Pass a copy of one of them.")
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    reach = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True)) + 1
+    return x.data_ptr(), x.data_ptr() + (reach * x.element_size() if x.numel() else 0)

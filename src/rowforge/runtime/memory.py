@@ -4,10 +4,12 @@ import contextlib
 import ctypes
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _HUGE_PAGE = 1 << 21
 
@@ -25,11 +27,33 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy that holds nothing of the original."""
-    if not tensor.is_cpu or type(tensor.data) is not Tensor or tensor.layout != torch.strided or tensor.is_quantized:
+    if not _is_large_and_plain(tensor):
         return tensor.detach().clone()
-    if not tensor.is_contiguous():
-        return tensor.detach().clone()
-    return allocate(tensor.shape, tensor.dtype).copy_(tensor.detach())
+    copy = allocate(tensor.shape, tensor.dtype)
+    ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)  # On this thread alone, and without the GIL.
+    return copy
+
+
+def _is_large_and_plain(x: Any) -> bool:
+    dense = type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.layout == torch.strided and not x.is_quantized
+    return dense and x.nbytes >= _HUGE_PAGE and x.is_contiguous() and not x.is_neg() and not x.is_conj()
+
+
+class Snapshots(ThreadPoolExecutor):
+    """Copies large weights in the background. Gigabytes of tables take as long as the rest of compiling does."""
+
+    def __init__(self, weights: Iterable[Any]) -> None:
+        super().__init__(max(torch.get_num_threads() - 1, 1))
+        large = {id(weight): weight for weight in weights if _is_large_and_plain(weight)}
+        self._pending = {key: self.submit(snapshot, weight) for key, weight in large.items()}
+        self._originals = large  # Or their ids could be used again.
+
+    def take(self, weight: Tensor) -> Tensor:
+        pending = self._pending.pop(id(weight), None)
+        return snapshot(weight) if pending is None or pending.cancel() else pending.result()
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown(cancel_futures=True)
 
 
 class Arena:

@@ -39,12 +39,13 @@ class CompiledModel:
         self,
         captured: Captured,
         stage: Callable[[fx.Graph], Staged],
+        take: Callable[[Tensor], Tensor] = snapshot,
         *,
-        copy: str,
+        copy_tables: bool = True,
         features: Any = None,
         precision: str = "exact",
     ) -> None:
-        """`copy` says which of the captured weights to take a snapshot of: "all", "all but tables" or "none"."""
+        """`take` makes a captured weight this model's own."""
         self.features, self.precision = features, precision
         self._captured = replace(captured, weights={})
         self._flatten = captured.structure.flatten
@@ -54,10 +55,10 @@ class CompiledModel:
             (variant.sizes.misfit, executable, None if variant.returns.is_leaf() else variant.returns)
             for variant, executable in zip(captured.variants, self._executables, strict=True)
         ]
-        self._borrowed = _tables(graphs) if copy == "all but tables" else set()
+        self._borrowed = set() if copy_tables else _tables(graphs)
         self._parked = _only_cast_on_a_gpu(graphs)
         self._refreshing = threading.Lock()
-        self._state = self._bind(captured.weights if copy == "none" else self._snapshot(captured.weights))
+        self._state = self._bind(self._own(captured.weights, take))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self._flatten(args, kwargs)
@@ -65,10 +66,11 @@ class CompiledModel:
             if misfit(tensors) is None:
                 results = executable.run(self._state.constants[executable], *tensors)
                 return results[0] if returns is None else tree_unflatten(results, returns)
-        # The variant that got furthest is the one that the caller was aiming at.
         misfits = [misfit(tensors) for misfit, _, _ in self._routes]
-        nearest = max(filter(None, misfits), key=lambda misfit: misfit[0][1] or (-1, -1))
-        raise BadArgument(complaint(nearest, self._captured.structure.labels, tensors))
+        # A variant for a special size is the one that the caller meant only if the first axis is right for it.
+        nearest = max(filter(None, misfits), key=lambda misfit: misfit[0][1] or (0, 0))
+        problem = complaint(nearest, self._captured.structure.labels, tensors)
+        raise BadArgument(" ".join([problem, *(note for note in self._captured.notes if "size" in note)]))
 
     def explain(self) -> Plan:
         """How the model runs: print it. Its `fallback_ops` are what ATen still runs, each with the reason."""
@@ -89,6 +91,8 @@ class CompiledModel:
 
     def refresh(self, state_dict: Mapping[str, Tensor]) -> None:
         """Swaps in new weights without compiling. A call in flight sees the old ones or the new, never a mix."""
+        if not isinstance(state_dict, Mapping):
+            raise BadInput(f"refresh takes a state_dict, not a {type(state_dict).__name__}: pass model.state_dict().")
         with self._refreshing:
             current = self._state.weights
             for name in self._captured.state:
@@ -101,7 +105,7 @@ class CompiledModel:
                         f"{old.dtype} {list(old.shape)}. The weights are as they were."
                     )
             fresh = {name: state_dict[name].to(current[name].device) for name in self._captured.state}
-            self._state = self._bind(current | self._snapshot(fresh))
+            self._state = self._bind(current | self._own(fresh, snapshot))
 
     def save(self, path: str | os.PathLike[str], features: Any = None) -> None:
         """Writes a `.rowforge` file, whole or not at all. `features` is any JSON value, which `load` gives back."""
@@ -111,13 +115,14 @@ class CompiledModel:
     def note(self, text: str) -> None:
         self._captured = replace(self._captured, notes=(*self._captured.notes, text))
 
-    def _snapshot(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    def _own(self, tensors: Mapping[str, Any], take: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         def keep(name: str, x: Any) -> Any:
             if not isinstance(x, Tensor):
                 return x
-            return x.detach() if name in self._borrowed and x.is_contiguous() else snapshot(x)
+            return x.detach() if name in self._borrowed and x.is_contiguous() else take(x)
 
-        return {name: keep(name, x) for name, x in tensors.items()}
+        # From the end, to meet any copying in the background half way.
+        return {name: keep(name, x) for name, x in reversed(list(tensors.items()))}
 
     def _bind(self, tensors: dict[str, Any]) -> _State:
         memo: dict[Any, Any] = {}

@@ -5,9 +5,11 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, fx
 
-from rowforge.core.graph import Size, inputs, prune
+from rowforge.core.graph import Size, inputs, prune, value
+from rowforge.core.layouts import restore_layouts
 from rowforge.core.rowwise import lead, row_shape
 from rowforge.rows.describe import describe
 from rowforge.rows.ir import Program, Role
@@ -65,6 +67,7 @@ class _Assembler:
                     self.copies[node] = self.staged.node_copy(node, self.copies.__getitem__)
         self.own.add(self.staged.output_node())
         prune(self.staged)
+        self.own.update(x for x in restore_layouts(self.staged) if x.args[0] in self.own)
 
     def _call(self, function: Callable[..., Any], *args: Any) -> fx.Node:
         node = self.staged.call_function(function, args)
@@ -94,6 +97,8 @@ class _Assembler:
 
     def _operand(self, source: Source, rows: Any) -> fx.Node:
         node = self.copies[source.node]
+        if node not in self.own:
+            node = self.staged.call_function(plain, (node, value(source.node).dtype))
         if source.role is Role.WEIGHT:
             return self.staged.call_function(self.engine.pack, (node,))
         if source.rows is None:
@@ -103,6 +108,11 @@ class _Assembler:
             return node
         size = math.prod(row_shape(source.node, source.rows))
         return self._call(to_rows, node, before, rows, size // before)
+
+
+def plain(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """What ATen returns may have a sign still to apply, or follow a default dtype that has changed since."""
+    return x.resolve_neg() if x.dtype is dtype else x.to(dtype)
 
 
 def to_rows(x: Tensor, lead: int, rows: int, rest: int) -> Tensor:

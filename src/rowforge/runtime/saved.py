@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, fx
 
-from rowforge.core.errors import BadInput, RowforgeError, Unsupported
+from rowforge.core.errors import BadInput, Unsupported
 from rowforge.core.graph import call, prune
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.files import replacing
@@ -33,6 +33,7 @@ def write(path: Path, captured: Captured, features: Any) -> None:
     model = {
         "args": encode(captured.structure.args),
         "kwargs": encode(captured.structure.kwargs),
+        "ordered": captured.structure.ordered,
         "variants": list(map(_encode_variant, captured.variants)),
         "state": captured.state,
         "notes": captured.notes,
@@ -75,16 +76,7 @@ def read(path: Path) -> tuple[Captured, Any]:
         return _decode_model(json.loads(metadata["model"]), weights), json.loads(metadata["features"])
     except _NoGpu:
         raise
-    except (
-        RowforgeError,
-        LookupError,
-        TypeError,
-        ValueError,
-        RuntimeError,
-        SyntaxError,
-        AttributeError,
-        OSError,
-    ) as error:
+    except Exception as error:  # Shape inference may raise anything on a graph that makes no sense.
         raise BadInput(f"{path} is damaged: {error}") from error
 
 
@@ -109,11 +101,11 @@ def _encode_graph(graph: fx.Graph) -> list[Any]:
 
 
 def _decode_model(model: dict[str, Any], weights: dict[str, Tensor]) -> Captured:
-    for name, gpu in model.get("gpus", {}).items():
+    for name, gpu in model["gpus"].items():
         if gpu >= torch.cuda.device_count():
             raise _NoGpu(f"The model was saved from cuda:{gpu}, and this machine has no such GPU.")
         weights[name] = weights[name].cuda(gpu)
-    structure = Structure(decode(model["args"]), decode(model["kwargs"]))
+    structure = Structure(decode(model["args"]), decode(model["kwargs"]), ordered=model["ordered"])
     variants = []
     for stored in model["variants"]:
         hints = {name: int(hint) for name, hint in stored["hints"].items() if is_symbol(name)}

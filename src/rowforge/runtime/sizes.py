@@ -78,7 +78,9 @@ class Sizes:
                 code = ast.unparse(parse(formula))
                 test = f"not ({code})" if place is None else f"n{place[0]}_{place[1]} != ({code})"
                 cause = source.name([origins[symbol] for symbol in symbols_in(formula)])
-                source.add(f"if {test}: return {source.name(check)}, {cause}, ({code})")
+                source.add(f"try: fails = {test}")
+                source.add(f"except ZeroDivisionError: return {source.name(check)}, {cause}, None")
+                source.add(f"if fails: return {source.name(check)}, {cause}, ({code})")
         if waiting:
             raise Unsupported(f"A size of the model can't be read from its inputs: {waiting[0][0]}")
         return source.build()

@@ -40,6 +40,16 @@ def skeleton(tree: Any) -> Any:
     return tree if spec.is_leaf() else Packed(spec, tuple(map(skeleton, leaves)))
 
 
+def has_dict(tree: Any) -> bool:
+    return type(tree) is dict or (type(tree) in (tuple, list) and any(map(has_dict, tree)))
+
+
+def reverse_dicts(tree: Any) -> Any:
+    if type(tree) is dict:
+        return {key: reverse_dicts(item) for key, item in reversed(tree.items())}
+    return type(tree)(map(reverse_dicts, tree)) if type(tree) in (tuple, list) else tree
+
+
 class Source:
     """Python source under construction. Objects, users' strings among them, are only ever referred to by name."""
 
@@ -63,9 +73,9 @@ class Source:
 class Structure:
     """`flatten(args, kwargs)` returns the tensors in order, or raises an error that names the argument."""
 
-    def __init__(self, args: Mapping[str, Any], kwargs: Mapping[str, Any]) -> None:
-        """Both hold skeletons, by the name of the parameter."""
-        self.args, self.kwargs = dict(args), dict(kwargs)
+    def __init__(self, args: Mapping[str, Any], kwargs: Mapping[str, Any], *, ordered: bool) -> None:
+        """Both hold skeletons, by the name of the parameter. With `ordered`, the order of a dict's keys matters."""
+        self.args, self.kwargs, self.ordered = dict(args), dict(kwargs), ordered
         self.labels: list[str] = []
         self.slots: list[Slot] = []
         self._source = source = Source("args, kwargs")
@@ -103,6 +113,8 @@ class Structure:
                 self._take(f"{x}[{index}]", item, f"{label}[{index}]")
         elif isinstance(part, dict):
             require(f"isinstance({x}, (dict, {source.name(Mapping)})) and {x}.keys() == {source.name(frozenset(part))}")
+            if self.ordered:
+                require(f"list({x}) == {source.name(list(part))}")
             for key, item in part.items():
                 self._take(f"{x}[{source.name(key)}]", item, f"{label}[{key!r}]")
         elif isinstance(part, Packed):
@@ -128,6 +140,7 @@ def _refuse(label: str, expected: Any, given: Any) -> NoReturn:
     if isinstance(expected, dict) and isinstance(given, Mapping):
         missing, extra = [key for key in expected if key not in given], [key for key in given if key not in expected]
         problems = [f"lacks {missing}"] * bool(missing) + [f"has {extra}, which the example didn't"] * bool(extra)
+        problems = problems or [f"has to be in the example's order, which the model depends on: {list(expected)}"]
         raise BadArgument(f"{label} {' and '.join(problems)}.")
     found = _describe(skeleton(given))
     if isinstance(given, Tensor) and not (_is_plain(given) and given.layout is torch.strided):

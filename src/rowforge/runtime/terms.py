@@ -15,10 +15,11 @@ from rowforge.runtime.structure import Packed, Slot
 from rowforge.torch_compat import OpOverload
 
 _ENUMS = (torch.dtype, torch.layout, torch.memory_format)
-_OPERATORS = "getitem add sub mul floordiv truediv mod neg eq ne lt le gt ge and_ or_"
+_OPERATORS = "getitem add sub mul floordiv truediv mod pow neg eq ne lt le gt ge and_ or_"
 _ON_SIZES = {f"operator.{name}": getattr(operator, name) for name in _OPERATORS.split()}
 _ON_SIZES |= {
-    f"torch.{name}": getattr(torch, name) for name in ("sym_max", "sym_min", "sym_not", "sym_float", "sym_sum")
+    f"torch.{name}": getattr(torch, name)
+    for name in ("sym_max", "sym_min", "sym_not", "sym_float", "sym_sum", "sym_int")
 }
 _ON_SIZES |= {f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc")}
 
