@@ -19,6 +19,8 @@ from rowforge.runtime.memory import allocate
 DEPTH = 64  # The bits in a mask.
 HEADER = LINE // 4  # Floats before the panels. The first is finite only if all the weights are.
 _FLOATS_A_LINE = LINE // 4
+_LINES_A_PAGE = 4096 // LINE
+_FEW_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,10 @@ class _Kernel:
         tiled = (alone < rows * depth * self.vectors).select(0, rows // self.down * self.down)
         visits = tiled // self.down * (self.vectors // self.across) + rows - tiled
         lines = DEPTH * self.width // _FLOATS_A_LINE
-        self.quota = (rows > 2).select((visits + (lines - 1)) // visits, 0)
+        # A few rows skip many lines and are soon done, so they fetch only one line a page, for its address.
+        many = rows > _FEW_ROWS
+        self.quota = (many.select(lines, -(-lines // _LINES_A_PAGE)) + visits - 1) // visits
+        self.stride = many.select(_FLOATS_A_LINE, _FLOATS_A_LINE * _LINES_A_PAGE)
         with code.loop(0, rows * self.width, self.lanes) as at:
             (sums + at).store(code.constant(0, F32, self.lanes))
         with code.loop(0, blocks) as block:
@@ -118,7 +123,7 @@ class _Kernel:
         start = self.fetched.get()
         self.fetched.set(start + self.quota)
         with self.code.loop(start, start + self.quota) as line:
-            (self.next + line * _FLOATS_A_LINE).prefetch(2)
+            (self.next + line * self.stride).prefetch(2)
 
     def _zeros(self, count: int) -> list[Variable]:
         return [self.code.variable(self.code.constant(0, F32, self.lanes)) for _ in range(count)]
