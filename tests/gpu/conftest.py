@@ -1,12 +1,7 @@
 """With a GPU these tests run on it. Without one, the same kernels run on the CPU under Triton's interpreter."""
 
-import os
-
 import pytest
 import torch
-
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 import rowforge
 from rowforge.devices import Compiler

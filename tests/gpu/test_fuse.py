@@ -100,3 +100,11 @@ def test_a_float32_island_under_autocast_stays_float32(gpu):
             return F.linear(x, w[0]).sin()
 
     gpu.matches_eager(gpu.model(model, (4, 4)), rows((4,)), autocast=True)
+
+
+def test_atens_kernels_and_the_caller_get_eagers_layouts(gpu):
+    model = gpu.model(lambda _, x: (torch.nn.functional.group_norm(x, 2), x.tanh().mT * 2))
+    fast = gpu.matches_eager(model, lambda rows: (torch.randn(rows, 4, 6),))
+    x = gpu.put(torch.randn(3, 4, 6))
+    torch.testing.assert_close(fast(x), model(x), check_stride=True)
+    torch.testing.assert_close(fast(x.mT.contiguous().mT), model(x))

@@ -34,6 +34,8 @@ def remember_layouts(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.op == "output" or (not mutates(node) and (everything or is_pinned(node) or needs_layout(node))):
             node.meta["layouts"] = [_layout(value(x)) if is_tensor(x) else None for x in tree_leaves(node.args)]
+            if "_scaled_dot_product" in str(node.target):  # Its kernels take any other strides.
+                node.meta["layouts"][:3] = ["lines"] * 3
 
 
 def is_pinned(node: fx.Node) -> bool:
@@ -54,6 +56,7 @@ def restore_layouts(graph: fx.Graph) -> list[fx.Node]:
                 if (x, order) not in added:
                     with graph.inserting_before(node):
                         added[x, order] = graph.call_function(laid_out, (x, order))
+                    added[x, order].meta["val"] = value(x)
                 leaves[position] = added[x, order]
         node.args = tree_unflatten(leaves, nesting)
     return list(added.values())

@@ -9,7 +9,7 @@ from rowforge.rows.ir import Lookup, Product, Program, Step, views, walk
 _WORTH_A_THREAD = 30_000  # Cycles. Waking a thread and waiting for it takes a fraction of this.
 _BYTES_A_CYCLE = 16  # From the last-level cache.
 _WORTH_A_BARRIER = 1 << 17  # Bytes of weights.
-_ROWS_TO_HIDE_WEIGHTS = 16  # With fewer rows a thread waits on weights, and had better read only its share.
+_ROWS_TO_HIDE_WEIGHTS = 12  # With fewer rows a thread waits on weights, and had better read only its share.
 _USUAL_BAG = 16
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.core.graph import has_effect, is_random, is_static, is_tensor, is_view, size, sizes, value
+from rowforge.core.layouts import restore_layouts
 from rowforge.gpu import ops
 from rowforge.gpu.fuse import Fusion, is_alias, launches
 from rowforge.gpu.lookups import Bags, Check
@@ -112,4 +113,5 @@ def _module(parameters: list[fx.Node], nodes: list[fx.Node], results: Any) -> fx
     for node in reversed(graph.nodes):
         if node.target is operator.getitem and not node.users:
             graph.erase_node(node)
+    restore_layouts(graph)
     return fx.GraphModule({}, graph)

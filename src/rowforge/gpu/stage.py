@@ -22,6 +22,7 @@ from rowforge.core.graph import (
     outputs,
     weights,
 )
+from rowforge.core.layouts import restore_layouts
 from rowforge.gpu import ops, products, rewrites
 from rowforge.gpu.fuse import Fusion
 from rowforge.gpu.program import Program
@@ -38,12 +39,15 @@ def stage(graph: fx.Graph, device: torch.device, *, pack: bool = True, fp8: bool
     if depends_on_layout(graph) or any(map(mutates, graph.nodes)):
         reason = "the model writes to an argument, or reads memory by address"
         calls = [node for node in graph.nodes if node.op == "call_function" and is_tensor(node)]
+        graph = copy(graph)
+        restore_layouts(graph)
         return Staged(graph, Plan([], [Fallback(operator_name(node), node.name, reason) for node in calls]))
+    layouts = graph.output_node().meta
     graph = prepare(graph, device, pack=pack, fp8=fp8)
     constant = derived_from(graph, weights(graph))
     returned = outputs(graph)
     varying = list(dict.fromkeys(x for x in returned if isinstance(x, fx.Node) and x not in constant))
-    graph.output_node().args = (varying,)
+    graph.output_node().args, graph.output_node().meta = (varying,), {}
     fusion = Fusion(graph, constant, device)
     distinct = {kernel.source: kernel for kernel in fusion.kernels}
     with ThreadPoolExecutor() as threads:
@@ -64,7 +68,8 @@ def stage(graph: fx.Graph, device: torch.device, *, pack: bool = True, fp8: bool
     runner = staged.call_function(bind, tuple(copies[node] for node in fusion.constants))
     results = staged.call_function(Runner.run, (runner, *(copies[node] for node in inputs(graph))))
     copies |= {node: staged.call_function(operator.getitem, (results, at)) for at, node in enumerate(varying)}
-    staged.output(fx.map_arg(returned, copies.__getitem__))
+    staged.output(fx.map_arg(returned, copies.__getitem__)).meta.update(layouts)
+    restore_layouts(staged)
     idle = fp8 and not graph.find_nodes(op="call_function", target=ops.scaled_linear)
     notes = ["Nothing runs in FP8, which takes the place of large bfloat16 linear layers only."] if idle else []
     return Staged(staged, Plan(fusion.steps, fusion.fallbacks, notes=notes))
