@@ -47,9 +47,9 @@ def compile(
         raise BadInput(f"example_inputs has to be a tuple of the model's arguments, such as {hint}.")
     compiler, kwargs = Compiler(precision, threads), dict(example_kwargs or {})
     example = (*example_inputs, *kwargs.values())
+    reference = Reference(by_position(model, list(kwargs)), [example], precision)
+    ordered = has_dict(example) and not reference.gives_the_same(reverse_dicts(example))
     with Snapshots(model.state_dict(keep_vars=True).values() if copy_tables else ()) as snapshots:
-        reference = Reference(by_position(model, list(kwargs)), [example], precision)
-        ordered = has_dict(example) and not reference.gives_the_same(reverse_dicts(example))
         captured = capture(model, example_inputs, kwargs, reference.eager[0], dynamic_shapes, ordered=ordered)
         fast = CompiledModel(captured, compiler.stage, snapshots.take, copy_tables=copy_tables, precision=precision)
     if strict and (fallbacks := fast.explain().fallback_ops):

@@ -18,7 +18,7 @@ from rowforge.runtime.executable import Executable
 from rowforge.runtime.memory import snapshot
 from rowforge.torch_compat import dynamo_fakes, dynamo_name, is_module_state, leaves_grad_mode_changed
 
-_ROWS_WORTH_PACKING = 256  # From here on, packing live weights on every call costs less than it saves.
+_ROWS_WORTH_PACKING = 320  # From here on, packing live weights on every call costs less than it saves.
 _OPTIONS = ("freeze", "threads")
 _copies: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 

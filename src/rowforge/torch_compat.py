@@ -91,10 +91,10 @@ def native_library() -> str:
     return str(torch._C.__file__)
 
 
-def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
+def trace(function: Callable[..., Any], fakes: Sequence[Any], *, functionalize: bool) -> fx.GraphModule:
     """Records the ATen operators that `function` reaches, below autocast and composite operators.
 
-    None of them writes in place, except that a `copy_` at the end stands for all writes to an argument.
+    With `functionalize`, none of them writes in place, except that a `copy_` at the end stands for all writes to an argument.
     """
     from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -111,7 +111,7 @@ def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
         return results
 
     with next(x.fake_mode for x in fakes if isinstance(x, FakeTensor)), python_dispatcher():
-        return make_fx(functional)(*fakes)
+        return make_fx(functional if functionalize else function)(*fakes)
 
 
 def interpreter(module: fx.GraphModule) -> fx.Interpreter:

@@ -1,5 +1,6 @@
 """Brings a graph from torch.export or from Dynamo to the one form that the compiler takes."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, fx
 
 from rowforge.core.errors import CaptureError
 from rowforge.core.graph import copy, fake_mode, mutates, prune, view_chain
-from rowforge.torch_compat import interpreter, trace, tree_leaves
+from rowforge.torch_compat import OpOverload, interpreter, trace, tree_leaves
 
 aten = torch.ops.aten
 
@@ -33,7 +34,11 @@ def normalize(module: fx.GraphModule, parameters: Sequence[Parameter], prefix: s
 
     with torch.no_grad():
         fakes = [p.fake.detach() if getattr(p.fake, "requires_grad", False) else p.fake for p in passed]
-        traced = trace(forward, fakes)
+        # Functionalizing doubles the time, so it is left out if no write shows before the trace or in it.
+        plain = all(map(_is_pure, module.graph.nodes))
+        traced = trace(forward, fakes, functionalize=not plain)
+        if plain and not all(map(_is_pure, traced.graph.nodes)):
+            traced = trace(forward, fakes, functionalize=True)
     for node in traced.graph.nodes:
         node.target = aten.view.default if node.target is aten._unsafe_view.default else node.target
     graph = copy(traced.graph)
@@ -53,6 +58,11 @@ def normalize(module: fx.GraphModule, parameters: Sequence[Parameter], prefix: s
         graph.erase_node(node)
     prune(graph)
     return graph, constants
+
+
+def _is_pure(node: fx.Node) -> bool:
+    known = isinstance(node.target, OpOverload) or node.target in (operator.getitem, operator.mul)
+    return node.op in ("placeholder", "output") or (known and not mutates(node))
 
 
 def refuse_changing_weights(graph: fx.Graph) -> None:

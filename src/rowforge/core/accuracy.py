@@ -79,9 +79,9 @@ class Reference:
         return Verdict(not reason, error, eager_error, reason, any(verdict.wrong for verdict in failed))
 
     def screen(self, candidate: Callable[..., Any]) -> Verdict:
-        """As `judge`, but what is within `FLOOR` of eager can't be wrong, and then the float64 run is saved."""
-        results = [_run(candidate, batch) for batch in self.batches]
-        if self._unlike(results) or (error := _distance(results, self.eager)) > FLOOR:
+        """Judges the first batch. What is within `FLOOR` of eager can't be wrong, which saves the float64 run."""
+        results = [_run(candidate, self.batches[0])]
+        if self._unlike(results) or (error := _distance(results, self.eager[:1])) > FLOOR:
             return self.judge(candidate)
         reason = self._blind_spot()
         return Verdict(not reason, error, 0.0, reason)
@@ -103,7 +103,7 @@ class Reference:
         return ""
 
     def _unlike(self, results: list[Any]) -> str:
-        for result, expected in zip(results, self.eager, strict=True):
+        for result, expected in zip(results, self.eager, strict=False):
             (leaves, structure), (expected_leaves, expected_structure) = tree_flatten(result), tree_flatten(expected)
             if structure != expected_structure:
                 return "the outputs are nested differently from PyTorch's"

@@ -60,7 +60,9 @@ def quotient(extent: Size, divisor: Size) -> int | None:
     """The whole number that `extent / divisor` always is, if any."""
     if isinstance(extent, int) and isinstance(divisor, int):
         return extent // divisor if divisor and extent % divisor == 0 else None
-    ratio = sympy.sympify(extent) / divisor
+    if getattr(extent, "free_symbols", None) != getattr(divisor, "free_symbols", None):
+        return None
+    ratio = extent / divisor
     ratio = ratio if ratio.is_Number else sympy.cancel(ratio)
     return int(ratio) if ratio.is_Integer else None
 

@@ -9,7 +9,7 @@ from rowforge.rows.faults import Fault, ignores_trailing_ids
 from rowforge.rows.ir import Lookup, View
 from rowforge.rows.layout import LINE
 
-_LINES_AHEAD = 128
+_LINES_AHEAD = 96
 
 
 class LookupEmitter:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
 from rowforge.cpu.code import BIT, F32, I64, Code, Pointer, Val, Variable
 from rowforge.cpu.maths import multiply_add
@@ -46,9 +47,11 @@ class Panels:
         depth, split = weight.shape[1], self.full * self.width
         packed = allocate((HEADER + depth * (split + self.last * self.target.lanes),), weight.dtype)
         packed[0] = weight.sum()
-        body, rest = packed[HEADER : HEADER + depth * split], packed[HEADER + depth * split :]
-        body.view(self.full, depth, self.width).copy_(weight[:split].reshape(self.full, self.width, depth).mT)
-        rest.zero_().view(depth, self.last * self.target.lanes)[:, : self.columns - split] = weight[split:].T
+        blocks = packed[HEADER:].split(depth * self.width)
+        for block, columns in zip(blocks, weight.split(self.width), strict=True):
+            padding = len(block) // depth - len(columns)
+            # ATen transposes quickly only into a contiguous matrix.
+            block.view(depth, -1).copy_((functional.pad(columns, (0, 0, 0, padding)) if padding else columns).T)
         return packed
 
 

@@ -1,11 +1,11 @@
 """Memory on huge pages, for weights and scratch. With small pages, random lookups mostly wait on page tables."""
 
-import contextlib
 import ctypes
 import math
 import mmap
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,11 +18,21 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_PAGE // 4 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(shape, dtype=dtype, device="cpu")
-    region = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # A kernel may be built without them.
-        region.madvise(mmap.MADV_HUGEPAGE)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(region)) % _HUGE_PAGE
-    return torch.frombuffer(region, dtype=dtype, count=math.prod(shape), offset=start).view(shape)
+    # From the allocator, which reuses what a call with live weights frees. A new mapping would fault again.
+    room = torch.empty(size + 2 * _HUGE_PAGE, dtype=torch.uint8, device="cpu")
+    start = -room.data_ptr() % _HUGE_PAGE
+    _madvise(room.data_ptr() + start, size - size % -_HUGE_PAGE, mmap.MADV_HUGEPAGE)
+    return torch.from_numpy(room.numpy()[start : start + size]).view(dtype).view(shape)
+
+
+def _madvise(address: int, size: int, advice: int) -> None:
+    """It may fail, as where the kernel has no huge pages, and then small ones do."""
+    _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def snapshot(tensor: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ import torch
 from torch import fx
 
 from rowforge.core.errors import Unsupported
-from rowforge.readers.operators import check
 from rowforge.runtime.structure import Packed, Slot
 from rowforge.torch_compat import OpOverload
 
@@ -24,10 +23,16 @@ _ON_SIZES |= {
 _ON_SIZES |= {f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc")}
 
 
+def _check(target: OpOverload) -> None:
+    from rowforge.readers.operators import check  # Here, since compiling has no other use for the readers.
+
+    check(target)
+
+
 def encode_operator(target: Any) -> str:
     if isinstance(target, OpOverload):
         with contextlib.suppress(PermissionError):
-            check(target)
+            _check(target)
             return str(target)
     if names := [name for name, function in _ON_SIZES.items() if function is target]:
         return names[0]
@@ -41,7 +46,7 @@ def decode_operator(name: str) -> Any:
     target = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
     if not isinstance(target, OpOverload):
         raise ValueError(f"{name} is not a tensor operator.")
-    check(target)
+    _check(target)
     return target
 
 
