@@ -94,7 +94,7 @@ def native_library() -> str:
 def trace(function: Callable[..., Any], fakes: Sequence[Any], *, functionalize: bool) -> fx.GraphModule:
     """Records the ATen operators that `function` reaches, below autocast and composite operators.
 
-    With `functionalize`, none of them writes in place, except that a `copy_` at the end stands for all writes to an argument.
+    With `functionalize`, none writes in place, except that a last `copy_` stands for all writes to an argument.
     """
     from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx

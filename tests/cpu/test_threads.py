@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -52,18 +51,19 @@ def test_a_call_follows_torchs_thread_count(fast, two_threads, monkeypatch):
     assert asked == [2, 1]
 
 
-def test_callers_together_never_hold_more_than_the_cores():
+def test_concurrent_callers_share_the_cores_and_a_lone_one_gets_them_back():
     cores = Cores(teams=True)
-    cores.count = 4
-    assert cores.take(4) == 4
-    granted = []
-    second = threading.Thread(target=lambda: granted.append(cores.take(4)))
-    second.start()
-    second.join(0.2)
-    assert granted == []
-    cores.give_back(4)
-    second.join()
-    assert granted[0] + cores.take(4) <= 4
+    cores.count = 8
+    assert [cores.take(8), cores.take(8)] == [8, 1]
+    cores.give_back(8)
+    assert [cores.take(8), cores.take(8)] == [4, 2]
+    for granted in (1, 4, 2):
+        cores.give_back(granted)
+    alone = []
+    for _ in range(6):
+        alone.append(cores.take(8))
+        cores.give_back(alone[-1])
+    assert alone[0] < 8 and alone[-1] == 8
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads /proc")

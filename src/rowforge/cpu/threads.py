@@ -36,41 +36,22 @@ class Cores:
         self.busy = 0
         self.callers = 0
         self.crowds: deque[int] = deque([1], _CALM_CALLS)
-        self.waiting: deque[threading.Lock] = deque()
 
     def take(self, wanted: int) -> int:
-        """Returns how many cores the caller may use. If all are busy it waits its turn, which evens out latency."""
+        """Returns how many threads the caller may use. Its own it always has: a queue would leave cores idle."""
         with self.lock:
             self.callers += 1
             self.crowds.append(self.callers)
-            if self.busy < self.count:
-                crowd = max(self.crowds)
-                if crowd > 1:
-                    wanted = max(min(wanted, self.count // crowd, self.count - self.busy), 1)
-                granted = wanted if self.teams else 1
-                self.busy += granted
-                return granted
-            turn = threading.Lock()
-            turn.acquire()
-            self.waiting.append(turn)
-        try:
-            turn.acquire()
-        except BaseException:  # Ctrl-C.
-            with self.lock:
-                if turn in self.waiting:
-                    self.waiting.remove(turn)
-                    self.busy += 1
-            self.give_back(1)
-            raise
-        return 1
+            if (crowd := max(self.crowds)) > 1:
+                wanted = max(min(wanted, self.count // crowd, self.count - self.busy), 1)
+            granted = wanted if self.teams else 1
+            self.busy += granted
+            return granted
 
     def give_back(self, granted: int) -> None:
         with self.lock:
             self.callers -= 1
             self.busy -= granted
-            while self.waiting and self.busy < self.count:
-                self.busy += 1
-                self.waiting.popleft().release()
 
 
 cores = Cores(teams=torch.backends.openmp.is_available() and len(_openmp()) == len(_SYMBOLS))
