@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 
 from rowforge.capture.export import Attempt, Exported, solve
 from rowforge.core.errors import BadInput, CaptureError
-from rowforge.core.graph import sizes, weights
+from rowforge.core.graph import is_tensor, sizes, weights
 from rowforge.core.rowwise import guess_batch
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.sizes import Sizes, parse
@@ -140,10 +140,15 @@ class _Capture:
     def _bisect(self, main: Exported, values: list[tuple[Any, int]]) -> list[Exported]:
         """Excludes from the main graph those of `values` at which it is wrong, and returns graphs for them."""
         exported, shapes = self._probe(main, dict(values)), main.shapes_at(dict(values))
-        unsuited = any(0 in shape for shape in shapes) and _has_chosen_kernel(self.variants[0].graph)
-        if exported and not unsuited and main.agrees_with(exported, dict(values)):
+        if (
+            exported
+            and not _empties_a_chosen_kernel(self.variants[0].graph, dict(values))
+            and main.agrees_with(exported, dict(values))
+        ):
             return []
-        before, half = len(self.excluded), len(values) // 2
+        # The batch comes first, and is the likeliest cause.
+        batch_first = len(values) > 1 and values[0][0] in getattr(main.batch, "free_symbols", ())
+        before, half = len(self.excluded), 1 if batch_first else len(values) // 2
         found = [*self._bisect(main, values[:half]), *self._bisect(main, values[half:])] if half else []
         if len(self.excluded) == before:
             self.excluded |= {(at, axis, shapes[at][axis]) for at, axis in (main.origins[s] for s, _ in values)}
@@ -153,7 +158,7 @@ class _Capture:
         """Export keeps one side of each branch on the batch size, and records the condition."""
         batch: Any = main.batch
         (symbol,) = batch.free_symbols
-        tried: set[int] = set()
+        tried = {0, 1} if self.excluded else set()
         while len(self.variants) < _MOST_VARIANTS:
             if not (untried := {edge for variant in self.variants for edge in _edges(variant.sizes)} - tried):
                 break
@@ -197,9 +202,11 @@ class _Capture:
         self.variants.append(Variant(self._narrowed(exported), graph, exported.program.call_spec.out_spec))
 
 
-def _has_chosen_kernel(graph: fx.Graph) -> bool:
+def _empties_a_chosen_kernel(graph: fx.Graph, values: dict[Any, int]) -> bool:
     """Such a kernel is picked, below what export records, only for tensors that aren't empty."""
-    return any(re.search("mkldnn|cudnn|miopen|_scaled_dot_product", str(node.target)) for node in graph.nodes)
+    kernels = [node for node in graph.nodes if re.search("mkldnn|cudnn|miopen|_scaled_dot_product", str(node.target))]
+    extents = {extent for node in kernels for x in node.all_input_nodes if is_tensor(x) for extent in sizes(x)}
+    return any(not isinstance(extent, int) and extent.subs(values) == 0 for extent in extents)
 
 
 def _edges(sizes: Sizes) -> set[int]:
