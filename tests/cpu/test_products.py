@@ -10,7 +10,7 @@ def test_every_share_of_zeros_and_every_remainder_of_rows(depth, columns, pack):
     def draw(rows):
         return (torch.randn(rows, depth) * (torch.rand(rows, depth) < rows % 5 / 4),)
 
-    assert_matches_eager(nn.Linear(depth, columns), draw, (1, 2, 3, 4, 9, 62, 64, 65, 133), pack=pack)
+    assert_matches_eager(nn.Linear(depth, columns), draw, (1, 2, 3, 4, 9, 62, 64, 65, 133, 270), pack=pack)
 
 
 @pytest.mark.parametrize("threads", [2, 3, 7])

@@ -14,7 +14,7 @@ from rowforge.cpu.code import ADDRESS, I8, I32, I64, VOID, Code, Pointer, Val, s
 from rowforge.cpu.expressions import ELEMENTS, Scope
 from rowforge.cpu.lookups import LookupEmitter
 from rowforge.cpu.maps import MapEmitter, coalesce, wide_axis
-from rowforge.cpu.products import CHUNK, ProductEmitter, workspace_bytes
+from rowforge.cpu.products import ProductEmitter, workspace_bytes
 from rowforge.cpu.target import Target
 from rowforge.rows.ir import Buffer, Map, Product, Program, Role, Step, View, substitute
 from rowforge.rows.layout import LINE, Layout, lay_out, round_up
@@ -39,7 +39,7 @@ class Memory:
     def of(cls, program: Program, target: Target) -> "Memory":
         layout = lay_out(program)
         workspaces = [workspace_bytes(target, step) for step in program.steps if isinstance(step, Product)]
-        block = min(max(_BLOCK_BYTES // layout.row_bytes, 16), CHUNK)
+        block = min(max(_BLOCK_BYTES // layout.row_bytes, 16), target.chunk)
         return cls(layout, round_up(max(workspaces, default=0), LINE), block)
 
     @property

@@ -22,6 +22,7 @@ HEADER = LINE // 4  # Floats before the panels. The first is finite only if all 
 _FLOATS_A_LINE = LINE // 4
 _LINES_A_PAGE = 4096 // LINE
 _FEW_ROWS = 10
+_UNROLL = 4
 
 
 @dataclass(frozen=True)
@@ -114,11 +115,19 @@ class _Kernel:
     def _row(self, sums: Pointer, values: Pointer, panel: Pointer, mask: Val) -> None:
         self._fetch_ahead()
         partial, left = self._zeros(self.vectors), self.code.variable(mask)
-        with self.code.repeat(lambda: left.get().ne(0)):
+
+        def next_non_zero() -> None:
             k = left.get().intrinsic("cttz", self.code.constant(1, BIT))
             left.set(left.get() & (left.get() - 1))
             weights = self._line((panel + k * self.width).in_register(), self.vectors)
             self._multiply_add(partial, (values + k).load(), weights)
+
+        # No branch on the count can be predicted. Taken early and on a count, they resolve behind other work.
+        with self.code.loop(0, mask.intrinsic("ctpop") % _UNROLL):
+            next_non_zero()
+        with self.code.loop(0, mask.intrinsic("ctpop") // _UNROLL):
+            for _ in range(_UNROLL):
+                next_non_zero()
         self._add_to(sums, partial)
 
     def _fetch_ahead(self) -> None:

@@ -9,11 +9,9 @@ from rowforge.cpu.panels import DEPTH, HEADER, Panels, panel_kernel, skipping_ca
 from rowforge.cpu.target import Target
 from rowforge.rows.ir import Product, View
 
-CHUNK = 64  # Rows that share each block of weights while it is in the first-level cache.
-
 
 def workspace_bytes(target: Target, step: Product) -> int:
-    return CHUNK * (4 * target.panel * target.lanes + math.ceil(step.weight.shape[1] / DEPTH) * (4 * DEPTH + 8))
+    return target.chunk * (4 * target.panel * target.lanes + math.ceil(step.weight.shape[1] / DEPTH) * (4 * DEPTH + 8))
 
 
 class ProductEmitter:
@@ -21,9 +19,10 @@ class ProductEmitter:
         self.scope, self.code, self.step = scope, scope.code, step
         columns, self.depth = step.weight.shape
         self.panels = Panels(scope.target, columns)
+        self.chunk = scope.target.chunk
         self.sums = scope.workspace.of(F32)
-        self.source = self.sums + CHUNK * self.panels.width
-        self.masks = (self.source + CHUNK * math.ceil(self.depth / DEPTH) * DEPTH).of(I64)
+        self.source = self.sums + self.chunk * self.panels.width
+        self.masks = (self.source + self.chunk * math.ceil(self.depth / DEPTH) * DEPTH).of(I64)
         self.weights = scope.pointers[step.weight.buffer]
 
     def emit(self) -> None:
@@ -33,8 +32,8 @@ class ProductEmitter:
         groups = (scope.parts // count).max(1)
         low, high = share(scope.rows * math.prod(self.step.out.shape[:-1]), scope.part % groups, groups)
         first, stop = share(count, scope.part // groups, scope.parts // groups)
-        with code.when(scope.part // groups < scope.parts // groups), code.loop(low, high, CHUNK) as start:
-            rows = (high - start).min(CHUNK)
+        with code.when(scope.part // groups < scope.parts // groups), code.loop(low, high, self.chunk) as start:
+            rows = (high - start).min(self.chunk)
             non_zeros = self._lay_out(start, rows)
             if panels.full:
                 with code.loop(first, stop.min(panels.full)) as panel:

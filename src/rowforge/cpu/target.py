@@ -15,6 +15,7 @@ class Target:
     registers: int
     panel: int  # Vectors across a panel of weights. 64 lines of it have to fit in the first-level cache.
     tile: int  # The most vectors across a dense tile.
+    chunk: int  # Rows that share each block of weights while it is in the first-level cache.
 
 
 _X86_64_V3 = ("avx2", "fma", "bmi", "bmi2", "lzcnt", "movbe", "f16c")
@@ -27,9 +28,10 @@ AVX512 = Target(
     registers=32,
     panel=8,
     tile=4,
+    chunk=64,
 )
-AVX2 = Target("avx2", "x86-64-v3", _X86_64_V3, lanes=8, registers=16, panel=12, tile=3)
-PORTABLE = Target("portable", "", (), lanes=4, registers=16, panel=12, tile=3)
+AVX2 = Target("avx2", "x86-64-v3", _X86_64_V3, lanes=8, registers=16, panel=12, tile=3, chunk=128)
+PORTABLE = Target("portable", "", (), lanes=4, registers=16, panel=12, tile=3, chunk=128)
 
 TARGETS = (AVX512, AVX2, PORTABLE)
 
