@@ -8,7 +8,7 @@ demo: .venv/dev
 	$(BIN)/rowforge run dlrm
 
 test: .venv/dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 lint: .venv/dev
 	$(BIN)/ruff check .
