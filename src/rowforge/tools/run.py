@@ -68,7 +68,7 @@ def run(source: Source, options: Options, progress: Callable[[str], None]) -> Ou
         return replace(outcome, reason=str(failure))
     compile_s, plan = perf_counter() - start, fast.explain()
     progress("Checking")
-    verdict = Reference(workload.model, checked_part(inputs), fast.precision).judge(fast)
+    verdict = Reference(workload.model, checked_part(inputs), options.precision).judge(fast)
     progress("Timing")
     timings = _alternate({"rowforge": fast, "eager": workload.model}, inputs, workload.device)
     return replace(
