@@ -85,7 +85,7 @@ def test_inputs_are_left_as_they_were():
 
 
 def test_in_sixteen_bits_a_tie_is_wider_and_what_it_selects_is_excused_with_it():
-    codes, x = torch.randn(64, 8), torch.randn(2000, 8)
+    codes, x = torch.randn(64, 32), torch.randn(2000, 32)
 
     def nearest(x, noise=0.0):
         scores = (x.bfloat16() @ codes.bfloat16().T).float()
@@ -99,6 +99,7 @@ def test_in_sixteen_bits_a_tie_is_wider_and_what_it_selects_is_excused_with_it()
     reference = Reference(nearest, [(x,)])
     assert not torch.equal(other_rounding(x)[0], nearest(x)[0]) and reference.judge(other_rounding).passed
     assert reference.judge(lambda x: nearest(x, noise=0.5)).wrong
+    assert reference.judge(lambda x: (nearest(x)[0], nearest(x)[1] * 1.2)).wrong
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

@@ -148,7 +148,13 @@ class Reference:
     def _ties(self, index: int, jump: float) -> Tensor:
         """A value that jumps when a rounding error is added before an argmin or the like was at a near-tie."""
         up, down = (_errors(nudged[index], self.exact[index]) for nudged in self._nudged)
-        return (up > jump) | (down > jump)
+        ties = (up > jump) | (down > jump)
+        widths = {x.shape[-1] if x.ndim > 1 else 1 for x in (_numbers(result)[index] for result in self.eager)}
+        if len(widths) > 1 or not self.exact[index].is_floating_point():
+            return ties
+        # A tie that picks another vector changes nearly all of it, and any value that stays does so by chance.
+        lines = ties.view(-1, widths.pop())
+        return (lines | (lines.float().mean(1, keepdim=True) > 0.75)).flatten()
 
     @cached_property
     def _nudged(self) -> list[list[Tensor]]:
