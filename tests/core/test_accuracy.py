@@ -70,9 +70,10 @@ def test_an_integer_may_differ_only_at_a_near_tie():
         nn.RMSNorm(8).eval(),
         Lambda(lambda m, x: x.abs().clamp(min=1e3 * torch.finfo(x.dtype).eps).log()),
         Lambda(lambda m, x: x + torch.rand_like(x) + torch.randn(8)),
+        Lambda(lambda m, x: torch.dropout(x + torch.ops.aten.uniform(x), 0.5, True)),
         Lambda(lambda m, x: m.gru(x)[0], gru=nn.GRU(8, 8)),
     ],
-    ids=["rms_norm", "finfo", "random", "gru"],
+    ids=["rms_norm", "finfo", "random", "dropout", "gru"],
 )
 def test_the_wide_run_computes_the_same_function(model):
     verdict = judge(model, model, torch.randn(6, 8) * 1e-4)

@@ -1,5 +1,6 @@
 """Runs any model in float64 without copying it, to show what its result would be with next to no rounding."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +29,8 @@ _ORDERS = {aten.sort, aten.argsort, aten.topk}
 _STEPS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.gt, aten.ge, aten.lt, aten.le, aten.bucketize}
 _STEPS |= {*_CONTESTS, *_ORDERS}
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples give neighbours unlike fractions.
-_DRAWS = {aten.rand, aten.randn, aten.rand_like, aten.randn_like, aten.uniform_, aten.normal_, aten.bernoulli_}
+# These are tagged as random too, but what they draw doesn't depend on the dtype, and they compute as well.
+_DROPOUTS = re.compile("dropout|attention|lstm|gru|rnn")
 
 
 class WideRun:
@@ -89,7 +91,7 @@ class _Widen(TorchDispatchMode):
             return func(*args, **kwargs)
         if op in _MOVES:
             return _wide(func(*args, **kwargs))
-        if op in _DRAWS:
+        if torch.Tag.nondeterministic_seeded in func.tags and not _DROPOUTS.search(str(op)):
             return _draw(func, args, kwargs)
         if op in _BAGS:
             args, kwargs = _only_rows_used(named_arguments(func, args, kwargs)), {}
