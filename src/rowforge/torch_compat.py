@@ -177,10 +177,10 @@ def leaves_grad_mode_changed(module: fx.GraphModule) -> bool:
 @contextmanager
 def quiet_tracing() -> Iterator[None]:
     """Tracing logs an error, and prints the graph so far, before it raises it."""
-    loggers = map(logging.getLogger, ("torch._subclasses.fake_tensor", "torch.fx.experimental.recording"))
+    names = "torch._subclasses.fake_tensor", "torch.fx.experimental.recording", "torch.export._trace"
     with ExitStack() as stack:
         stack.enter_context(redirect_stderr(io.StringIO()))
-        for logger in loggers:
+        for logger in map(logging.getLogger, names):
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
         yield

@@ -36,7 +36,7 @@ def encode_operator(target: Any) -> str:
             return str(target)
     if names := [name for name, function in _ON_SIZES.items() if function is target]:
         return names[0]
-    raise Unsupported(f"A model that calls {target} can't be saved: a file holds only PyTorch's own tensor operators.")
+    raise Unsupported(f"A model that calls {target} can't be saved: a file holds only portable, checked operators.")
 
 
 def decode_operator(name: str) -> Any:
@@ -71,7 +71,7 @@ def encode(term: Any, numbers: Mapping[fx.Node, int] | None = None) -> Any:
         case Slot():
             return {"tensor": encode([term.dtype, term.device, term.rank])}
     kind = term.spec.type if isinstance(term, Packed) else type(term)
-    raise Unsupported(f"A model that takes or returns a {kind.__name__} can't be saved. Use tuples, lists and dicts.")
+    raise Unsupported(f"A model with a {kind.__name__} among its arguments, results or constants can't be saved.")
 
 
 def decode(stored: Any, nodes: Sequence[fx.Node] = ()) -> Any:
