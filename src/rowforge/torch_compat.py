@@ -48,6 +48,10 @@ BUILT_IN_FUNCTIONS = {
 }
 
 
+def tensors_of(tree: Any) -> tuple[torch.Tensor, ...]:
+    return tuple(leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+
+
 def schema(op: OpOverload) -> Any:
     return op._schema
 

@@ -16,7 +16,7 @@ from rowforge.capture.normalize import Parameter, normalize, refuse_changing_wei
 from rowforge.core.graph import Size, is_tensor, outputs, size, sizes, value
 from rowforge.core.rowwise import guess_batch
 from rowforge.runtime.sizes import Sizes
-from rowforge.torch_compat import assumptions, python_source, tree_leaves, tree_map_only
+from rowforge.torch_compat import assumptions, python_source, tensors_of, tree_map_only
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,7 @@ class Exported:
         # New tensors also keep export from merging two arguments that the example happens to share.
         args, kwargs = tree_map_only(Tensor, lambda x: x.new_empty(tuple(next(shapes))), (args, kwargs))
         dynamic_shapes: Any = attempt.dynamic_shapes or ShapesCollection()
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        for tensor, axes in zip(tensors, attempt.axes, strict=False):
+        for tensor, axes in zip(tensors_of((args, kwargs)), attempt.axes, strict=False):
             dynamic_shapes[tensor] = {axis: Dim.AUTO for axis in axes if tensor.shape[axis] > 1}
         with torch.no_grad():
             self.program = torch.export.export(

@@ -18,7 +18,7 @@ from rowforge.core.rowwise import guess_batch
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.sizes import Sizes, parse
 from rowforge.runtime.structure import Structure, skeleton
-from rowforge.torch_compat import quiet_tracing, storage_id, tree_leaves
+from rowforge.torch_compat import quiet_tracing, storage_id, tensors_of
 
 _MOST_VARIANTS = 8
 _GROWN = 5  # Export fixes any size of 1, so a batch of one is captured at this size.
@@ -217,7 +217,7 @@ def _edges(sizes: Sizes) -> set[int]:
 
 
 def _shapes(tree: Any) -> list[tuple[int, ...]]:
-    return [tuple(leaf.shape) for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [tuple(x.shape) for x in tensors_of(tree)]
 
 
 def _parameter_names(model: nn.Module, count: int) -> list[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rowforge.core.errors import BadInput
 from rowforge.core.widen import WideRun
-from rowforge.torch_compat import tree_flatten, tree_leaves, tree_map_only
+from rowforge.torch_compat import tensors_of, tree_flatten, tree_leaves, tree_map_only
 
 MULTIPLE = 4  # Of eager's own error.
 FLOOR = 32 * torch.finfo(torch.float32).eps  # On top of it, since eager's can be zero by luck.
@@ -168,7 +168,7 @@ def _distance(results: list[Any], others: list[Any]) -> float:
 
 def _run(function: Callable[..., Any], batch: Inputs) -> Any:
     """On copies, since a model may write to its inputs, and a candidate may reuse the memory of its outputs."""
-    gpus = {leaf.device for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.is_cuda}
+    gpus = {x.device for x in tensors_of(batch) if x.is_cuda}
     with torch.no_grad(), torch.random.fork_rng(gpus):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)):
             generator.manual_seed(0)

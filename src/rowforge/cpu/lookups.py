@@ -24,7 +24,7 @@ class LookupEmitter:
         self.end = scope.counts[step.ids.buffer] if ragged else scope.rows * step.ids.size
 
     def emit(self) -> None:
-        scope, code, step = self.scope, self.code, self.step
+        scope, code = self.scope, self.code
         span = (scope.target.registers - 4) * scope.target.lanes
         with code.loop(0, scope.rows * self.bags) as bag:
             start, stop = self._span(bag)
@@ -34,7 +34,7 @@ class LookupEmitter:
                 with code.loop(0, self.width - span + 1, span) as column:
                     self._pool(bag, start, stop, column, span)
             if rest := self.width % span:
-                self._pool(bag, start, stop, code.constant(step.out.shape[-1] - rest), rest)
+                self._pool(bag, start, stop, code.constant(self.width - rest), rest)
 
     def _span(self, bag: Val) -> tuple[Val, Val]:
         """Empty if the offsets are bad."""

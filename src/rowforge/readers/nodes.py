@@ -3,8 +3,9 @@
 import operator
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
+from rowforge.core.graph import is_tensor, is_view
 from rowforge.readers.operators import name_of
 from rowforge.torch_compat import OpOverload, named_arguments
 
@@ -26,10 +27,6 @@ def shape(node: Any) -> tuple[int, ...]:
     return tuple(node.meta["val"].shape) if is_tensor(node) else ()
 
 
-def is_tensor(node: Any) -> bool:
-    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), Tensor)
-
-
 def results(node: fx.Node) -> dict[int | None, fx.Node]:
     """The nodes that hold an operator's tensors, by their place among its results."""
     if is_tensor(node):
@@ -43,8 +40,7 @@ def outputs(graph: fx.Graph) -> list[fx.Node]:
 
 def rearranges(node: fx.Node) -> bool:
     """Whether its values are those of its first operand."""
-    is_view = isinstance(node.target, OpOverload) and node.target.is_view
-    return is_view or node.target is operator.getitem or name(node) in _COPIES
+    return is_view(node) or node.target is operator.getitem or name(node) in _COPIES
 
 
 def weight_operand(node: fx.Node) -> tuple[fx.Node, fx.Node, int] | None:

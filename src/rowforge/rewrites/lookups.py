@@ -17,7 +17,7 @@ aten = torch.ops.aten
 @rewrite(Fidelity.EXACT, aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 def embedding_bag_as_bag(site: Site, table: fx.Node, ids: fx.Node, offsets: fx.Node, *_: Any) -> fx.Node | None:
     """The other three results serve the backward pass."""
-    if any(user.args[1] != 0 for user in site.producer.users if user.users):
+    if not site.only_first_used:
         return None
     given = arguments(site.producer)
     mode = ("sum", "mean", "max")[given["mode"]]

@@ -11,19 +11,15 @@ from rowforge.rewrites.rule import Fidelity, Site, rewrite
 aten = torch.ops.aten
 
 
-def _only_first(site: Site) -> bool:
-    return all(user.args[1] == 0 for user in site.producer.users if user.users)
-
-
 @rewrite(Fidelity.EXACT, aten.native_layer_norm.default)
 def drop_layer_norm_statistics(site: Site, *args: Any) -> fx.Node | None:
-    return site.call(aten.layer_norm.default, *args) if _only_first(site) else None
+    return site.call(aten.layer_norm.default, *args) if site.only_first_used else None
 
 
 @rewrite(Fidelity.EXACT, aten.max.dim, aten.min.dim)
 def drop_position_of_extreme(site: Site, x: fx.Node, dim: int, keep: bool) -> fx.Node | None:
     extreme = aten.amax if site.producer.target is aten.max.dim else aten.amin
-    return site.call(extreme.default, x, [dim], keep) if _only_first(site) else None
+    return site.call(extreme.default, x, [dim], keep) if site.only_first_used else None
 
 
 @rewrite(
@@ -35,7 +31,7 @@ def drop_position_of_extreme(site: Site, x: fx.Node, dim: int, keep: bool) -> fx
 def batch_norm_as_affine(site: Site, x: fx.Node, gain: Any, bias: Any, mean: Any, variance: Any, *_: Any) -> Any:
     """The scale and shift depend on weights alone. Images are left to ATen, which takes one pass over them."""
     given, rank = arguments(site.producer), value(x).ndim
-    if given.get("training") or not _only_first(site) or rank > 3 or value(x).dtype is not torch.float32:
+    if given.get("training") or not site.only_first_used or rank > 3 or value(x).dtype is not torch.float32:
         return None
     scale = site.call(aten.rsqrt.default, site.call(aten.add.Tensor, variance, given["eps"]))
     scale = site.call(aten.mul.Tensor, scale, gain) if gain else scale

@@ -26,6 +26,11 @@ class Site:
     producer: fx.Node
     index: int | None
 
+    @property
+    def only_first_used(self) -> bool:
+        """Of the producer's results."""
+        return all(user.args[1] == 0 for user in self.producer.users if user.users)
+
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         return call(self.node.graph, target, *args, **kwargs)
 

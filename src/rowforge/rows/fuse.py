@@ -12,7 +12,6 @@ from rowforge.rows.ir import (
     Product,
     Role,
     Step,
-    Sum,
     View,
     is_copy,
     substitute,
@@ -88,9 +87,9 @@ def _write_in_place(steps: list[Step]) -> list[Step]:
     homes: dict[Buffer, View] = {}
     kept = []
     for step in steps:
-        source = step.value if isinstance(step, Map) and not step.reduce else Sum()
-        movable = isinstance(source, View) and source.buffer.role is Role.SCRATCH and source.buffer not in homes
-        if isinstance(source, View) and movable and source.whole and step.out.contiguous:
+        source = views(step)[1] if is_copy(step) else None
+        movable = source and source.buffer.role is Role.SCRATCH and source.buffer not in homes
+        if source and movable and source.whole and step.out.contiguous:
             homes[source.buffer] = step.out
         else:
             kept.append(step)

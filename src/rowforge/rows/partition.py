@@ -4,7 +4,6 @@ import math
 import operator
 from dataclasses import dataclass, field
 
-import torch
 from torch import fx
 
 from rowforge.core.errors import Unsupported
@@ -26,7 +25,7 @@ from rowforge.rows import pointwise, structured  # noqa: F401  (they register th
 from rowforge.rows.fuse import fuse
 from rowforge.rows.ir import Map, Program, Role, views
 from rowforge.rows.lowering import Lowering, Source
-from rowforge.torch_compat import tree_leaves
+from rowforge.torch_compat import tensors_of
 
 LARGEST_ROW = 1 << 18  # Bytes. Past this, keeping a row in cache is a lost cause, and ATen threads inside it.
 
@@ -86,7 +85,7 @@ class Partition:
 
     def _try(self, node: fx.Node) -> None:
         """Lowers the node on its own, so that what can be lowered is stated in one place."""
-        devices = {leaf.device.type for leaf in tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)}
+        devices = {x.device.type for x in tensors_of(value(node))}
         if devices - {"cpu"}:
             self.reasons[node] = "there is native code only for the CPU"
         if is_pinned(node):

@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 from torch import Tensor, fx
 
 from rowforge.core.errors import BadInput, Unsupported
-from rowforge.core.graph import call, prune
+from rowforge.core.graph import call, prune, value
+from rowforge.core.graph import weights as graph_weights
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.files import replacing
 from rowforge.runtime.sizes import Sizes, evaluate, is_symbol
@@ -38,10 +39,10 @@ def write(path: Path, captured: Captured, features: Any) -> None:
         "state": captured.state,
         "notes": captured.notes,
         "gpus": {
-            node.meta["weight"]: node.meta["val"].device.index
+            node.meta["weight"]: value(node).device.index
             for variant in captured.variants
-            for node in variant.graph.find_nodes(op="placeholder")
-            if "weight" in node.meta and node.meta["val"].is_cuda
+            for node in graph_weights(variant.graph)
+            if value(node).is_cuda
         },
     }
     try:

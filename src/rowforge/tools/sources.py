@@ -10,17 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rowforge.core.accuracy import Inputs
 from rowforge.core.errors import BadInput
 from rowforge.models import MODELS
 from rowforge.readers import Graph, Operand, read
 from rowforge.tools.memory import require_memory
-from rowforge.torch_compat import FakeTensorMode, tree_leaves, tree_map_only
-
-Inputs = tuple[Any, ...]
-
-
-def tensors_of(tree: Any) -> tuple[Tensor, ...]:
-    return tuple(leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+from rowforge.torch_compat import FakeTensorMode, tensors_of, tree_map_only
 
 
 def bytes_of(tree: Any) -> int:

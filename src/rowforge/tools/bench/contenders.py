@@ -15,8 +15,8 @@ from torch import Tensor, nn
 import rowforge
 from rowforge.core.errors import BadInput
 from rowforge.tools.machine import usable_cpus
-from rowforge.tools.sources import Inputs, tensors_of
-from rowforge.torch_compat import aot_compile, set_inductor_freezing, tree_flatten, tree_unflatten
+from rowforge.tools.sources import Inputs
+from rowforge.torch_compat import aot_compile, set_inductor_freezing, tensors_of, tree_flatten, tree_unflatten
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from rowforge.tools.bench.peak import Probe
-from rowforge.tools.sources import Inputs, bytes_of, tensors_of
-from rowforge.torch_compat import TorchDispatchMode
+from rowforge.tools.sources import Inputs, bytes_of
+from rowforge.torch_compat import TorchDispatchMode, tensors_of
 
 aten = torch.ops.aten
 
