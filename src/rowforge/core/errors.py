@@ -35,3 +35,7 @@ class CheckFailed(RowforgeError, AssertionError):
     """The compiled model wasn't shown to agree with PyTorch."""
 
     exit_status = 1
+
+    def __init__(self, message: str, compiled: object = None) -> None:
+        super().__init__(message)
+        self.compiled = compiled  # The model that failed, for the tools that look for the fault.
