@@ -20,7 +20,7 @@ class Interpreted:
     name = "interpreter"
     kernel = Interpreter
 
-    def pack(self, weight):
+    def pack(self, weight, source):
         return weight
 
 

@@ -1,7 +1,12 @@
 """rowforge's own operators, each defined in plain PyTorch so that a graph runs eagerly after every pass."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
+
+DEEPEST = 1 << 16  # A sum of this many products of bytes fits in an int32.
+STEPS = 254  # Across a quantized row. The last of a byte's 255 lets zero fall on a step.
+SMALLEST_STEP = 1e-36
 
 
 def bag(
@@ -23,3 +28,19 @@ def bag(
         ids.reshape(-1, ids.shape[-1]), table, mode=mode, per_sample_weights=weights, padding_idx=padding
     )
     return pooled.reshape(*ids.shape[:-1], table.shape[1])
+
+
+def integer_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """The exact int32 product of int8 or uint8 values with an int8 weight that is at most `DEEPEST` wide."""
+    return functional.linear(x.double(), weight.double()).int()
+
+
+def quantized_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Rounds each row of `x` to bytes, with a scale of its own, for a product with an int8 weight.
+
+    A row that isn't finite gives NaN. Each pair of neighbours in a row of the weight has to sum to at most 128 in
+    size, so that two products fit in 16 bits: CPUs without VNNI then multiply bytes directly, and never saturate.
+    """
+    low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
+    step = (high / STEPS - low / STEPS).clamp(min=SMALLEST_STEP)
+    return functional.linear((x / step).round(), weight.float()) * step

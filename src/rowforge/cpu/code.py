@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-BIT, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, ADDRESS, VOID = ir.FloatType(), ir.PointerType(), ir.VoidType()
 
 
@@ -90,8 +90,17 @@ class Val:
             cast = "trunc" if element.width < self.element.width else "zext" if self.element == BIT else "sext"
         return Val(self.code, getattr(self.code.builder, cast)(self.ir, vector(element, self.width)))
 
+    def unsigned_to(self, element: Any) -> "Val":
+        return Val(self.code, self.code.builder.zext(self.ir, vector(element, self.width)))
+
     def bits_as(self, element: Any) -> "Val":
-        return Val(self.code, self.code.builder.bitcast(self.ir, vector(element, self.width)))
+        width = self.width * _bits(self.element) // _bits(element)
+        return Val(self.code, self.code.builder.bitcast(self.ir, vector(element, width)))
+
+    def fold(self, combine: Callable[["Val", "Val"], "Val"]) -> "Val":
+        """All lanes into one. Their number is a power of two."""
+        half = self.width // 2
+        return combine(self.shuffle(range(half)), self.shuffle(range(half, self.width))).fold(combine) if half else self
 
     def lane_bits(self) -> "Val":
         """A vector of truths as one integer, the first lane lowest."""
@@ -117,11 +126,35 @@ class Val:
         return self.code.intrinsic(f"{name}.{suffix}", self.ir.type, self, *map(self.like, others))
 
 
+def _bits(element: Any) -> int:
+    return 32 if element == F32 else element.width
+
+
+@dataclass(frozen=True, eq=False)
+class Narrow:
+    """An element that has another type in memory than in a register."""
+
+    stored: Any
+    wide: Any
+    widen: Callable[[Val], Val]
+    narrow: Callable[[Val], Val]
+
+
+def _to_bfloat16(x: Val) -> Val:
+    bits = x.bits_as(I32)
+    return x.ne(x).select(0x7FC0, (bits + (bits >> 16 & 1) + 0x7FFF) >> 16).to(I16)
+
+
+S8 = Narrow(I8, I32, lambda x: x.to(I32), lambda x: x.to(I8))
+U8 = Narrow(I8, I32, lambda x: x.unsigned_to(I32), lambda x: x.to(I8))
+BF16 = Narrow(I16, F32, lambda x: (x.unsigned_to(I32) << 16).bits_as(F32), _to_bfloat16)
+
+
 @dataclass(frozen=True)
 class Pointer:
     code: "Code"
     ir: Any
-    element: Any  # Truths take a byte each.
+    element: Any  # A type or a `Narrow`. Truths take a byte each.
 
     def __add__(self, count: "Val | int") -> "Pointer":
         if isinstance(count, int) and count == 0:
@@ -133,23 +166,24 @@ class Pointer:
         return Pointer(self.code, self.ir, element)
 
     def load(self, width: int = 1) -> Val:
-        return Val(self.code, self.code.builder.load(self.ir, typ=vector(self._stored, width), align=1)).to(
-            self.element
-        )
+        found = Val(self.code, self.code.builder.load(self.ir, typ=vector(self._stored, width), align=1))
+        return self.element.widen(found) if isinstance(self.element, Narrow) else found.to(self.element)
 
     def load_pointer(self, element: Any = I8) -> "Pointer":
         return Pointer(self.code, self.code.builder.load(self.ir, typ=ADDRESS, align=1), element)
 
     def store(self, value: "Val | Pointer") -> None:
-        self.code.builder.store((value.to(self._stored) if isinstance(value, Val) else value).ir, self.ir, align=1)
+        if isinstance(value, Val):
+            value = self.element.narrow(value) if isinstance(self.element, Narrow) else value.to(self._stored)
+        self.code.builder.store(value.ir, self.ir, align=1)
 
     def in_register(self) -> "Pointer":
         """Stops LLVM from folding the sum into each use: Intel cores split an instruction with an indexed address."""
         same = self.code.builder.asm(ir.FunctionType(ADDRESS, [ADDRESS]), "", "=r,0", [self.ir], side_effect=False)
         return Pointer(self.code, same, self.element)
 
-    def fetch_add(self, amount: int) -> Val:
-        return Val(self.code, self.code.builder.atomic_rmw("add", self.ir, I64(amount), "monotonic"))
+    def fetch_add(self, amount: "Val | int") -> Val:
+        return Val(self.code, self.code.builder.atomic_rmw("add", self.ir, self.code.integer(amount).ir, "monotonic"))
 
     def prefetch(self, cache_level: int) -> None:
         read, locality, data = (self.code.constant(n, I32) for n in (0, 4 - cache_level, 1))
@@ -157,7 +191,7 @@ class Pointer:
 
     @property
     def _stored(self) -> Any:
-        return I8 if self.element == BIT else self.element
+        return self.element.stored if isinstance(self.element, Narrow) else I8 if self.element == BIT else self.element
 
 
 class Variable:
@@ -206,6 +240,12 @@ class Code:
 
     def variable(self, initial: Val | int) -> Variable:
         return Variable(self, self.integer(initial))
+
+    def local(self, element: Any, count: int) -> Pointer:
+        """Room on the stack, from the start of a cache line."""
+        room = self.entry.alloca(element, count)
+        room.type, room.align = ADDRESS, 64
+        return Pointer(self, room, element)
 
     def join(self, lanes: Sequence[Val], *, vectorize: bool = False) -> Val:
         if len(lanes) == 1 and not vectorize:

@@ -10,11 +10,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from rowforge.cpu.code import ADDRESS, I8, I32, I64, VOID, Code, Pointer, Val, share
+from rowforge.cpu.code import I8, I32, I64, VOID, Code, Pointer, Val, share
 from rowforge.cpu.expressions import ELEMENTS, Scope
 from rowforge.cpu.lookups import LookupEmitter
 from rowforge.cpu.maps import MapEmitter, coalesce, wide_axis
-from rowforge.cpu.products import ProductEmitter, workspace_bytes
+from rowforge.cpu.products import ProductEmitter, packing_of, workspace_bytes
 from rowforge.cpu.target import Target
 from rowforge.rows.ir import Buffer, Map, Product, Program, Role, Step, View, substitute
 from rowforge.rows.layout import LINE, Layout, lay_out, round_up
@@ -38,8 +38,12 @@ class Memory:
     @classmethod
     def of(cls, program: Program, target: Target) -> "Memory":
         layout = lay_out(program)
-        workspaces = [workspace_bytes(target, step) for step in program.steps if isinstance(step, Product)]
-        block = min(max(_BLOCK_BYTES // layout.row_bytes, 16), target.chunk)
+        products = [step for step in program.steps if isinstance(step, Product)]
+        workspaces = [workspace_bytes(target, step) for step in products]
+        chunk = max((packing_of(target, step).chunk for step in products), default=target.chunk)
+        # Every block reads all the weights, so where those are large it had better spill out of the cache itself.
+        room = max(_BLOCK_BYTES, sum(step.weight.buffer.nbytes for step in products) // 2)
+        block = min(max(room // layout.row_bytes, 16), chunk)
         return cls(layout, round_up(max(workspaces, default=0), LINE), block)
 
     @property
@@ -80,8 +84,7 @@ class _Driver:
         with code.when(workers.eq(1)):
             code.call(work, fixed, frame, 0, 1)
         with code.when(workers > 1):
-            both = Pointer(code, code.entry.alloca(ADDRESS, 2), I64)
-            both.ir.type = ADDRESS
+            both = code.local(I64, 2)
             both.store(fixed)
             (both + 1).store(frame)
             body = Pointer(code, member.finish(), I8)
@@ -123,7 +126,11 @@ class _Driver:
                 function, operands = self._function(step)
                 located = [self._locate(view, slots, scratch, first.get(), start) for view in operands]
                 shared = arena, index, first.get() + start, extent, part, parts, workspace
+                before = code.intrinsic("readcyclecounter", I64) if self.program.timed else None
                 code.call(function, *shared, *(word for words in located for word in words))
+                if before is not None:  # The counters' address follows those of the fixed operands.
+                    counters = (fixed + sum(buffer.fixed for buffer in self.program.operands)).load_pointer(I64)
+                    (counters + index).fetch_add(code.intrinsic("readcyclecounter", I64) - before)
             first.set(team.select(rows, ((arena + LINE).of(I64).fetch_add(1) + workers) * block))
         return code.finish()
 

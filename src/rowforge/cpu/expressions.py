@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from rowforge.cpu import maths
-from rowforge.cpu.code import BIT, F32, I32, I64, Code, Pointer, Val
+from rowforge.cpu.code import BF16, BIT, F32, I32, I64, S8, U8, Code, Narrow, Pointer, Val
 from rowforge.cpu.target import Target
 from rowforge.rows.faults import Fault
 from rowforge.rows.ir import Apply, Buffer, Checked, Expr, Literal, Pick, Sum, View
 
 ELEMENTS = {torch.float32: F32, torch.int64: I64, torch.int32: I32, torch.bool: BIT}
+ELEMENTS |= {torch.bfloat16: BF16, torch.int8: S8, torch.uint8: U8}
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,8 @@ def vectors(extent: int, lanes: int) -> Sequence[tuple[int, int]]:
 
 
 def _cast(x: Val, element: Any) -> Val:
+    if isinstance(element, Narrow):
+        return element.widen(element.narrow(_cast(x, element.wide)))
     if not x.is_float or element in (BIT, F32):
         return x.to(element)
     limit = 2 ** (element.width - 1)  # Beyond it LLVM's result is undefined, and PyTorch's is the lowest integer.

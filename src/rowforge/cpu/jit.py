@@ -35,7 +35,9 @@ def optimize(source: Any, machine: Any) -> Any:
 
 def target_machine(target: Target) -> Any:
     _initialize()
-    return binding.Target.from_default_triple().create_target_machine(target.cpu, reloc="pic", codemodel="small")
+    features = ",".join(f"+{feature}" for feature in target.needs)
+    triple = binding.Target.from_default_triple()
+    return triple.create_target_machine(target.cpu, features, reloc="pic", codemodel="small")
 
 
 def load(program: Program, target: Target) -> Any:

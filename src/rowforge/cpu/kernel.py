@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rowforge.cpu import driver, jit
-from rowforge.cpu.panels import Panels
+from rowforge.cpu.products import packing
 from rowforge.cpu.schedule import Scheduler
 from rowforge.cpu.target import Target
 from rowforge.cpu.threads import cores
@@ -32,8 +32,8 @@ class Cpu:
     def name(self) -> str:
         return self.target.name
 
-    def pack(self, weight: Tensor) -> Tensor:
-        return Panels(self.target, len(weight)).pack(weight)
+    def pack(self, weight: Tensor, source: torch.dtype) -> Tensor:
+        return packing(self.target, weight.shape, weight.dtype, source).pack(weight)
 
     def kernel(self, program: Program) -> "NativeKernel":
         return NativeKernel(program, self.target, self.threads)

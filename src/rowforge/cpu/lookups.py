@@ -16,9 +16,10 @@ class LookupEmitter:
     def __init__(self, scope: Scope, step: Lookup) -> None:
         self.scope, self.code, self.step = scope, scope.code, step
         self.width = step.out.shape[-1]
+        self.row_bytes = self.width * step.table.buffer.dtype.itemsize
         self.bags = math.prod(step.out.shape[:-1])
         self.table, self.table_rows = scope.pointers[step.table.buffer], scope.counts[step.table.buffer]
-        self.ahead = min(max(_LINES_AHEAD // math.ceil(4 * self.width / LINE), 2), 48)
+        self.ahead = min(max(_LINES_AHEAD // math.ceil(self.row_bytes / LINE), 2), 48)
         # Ids are numbered in the order in which they are used.
         ragged = step.offsets is not None
         self.end = scope.counts[step.ids.buffer] if ragged else scope.rows * step.ids.size
@@ -68,7 +69,7 @@ class LookupEmitter:
     def _prefetch(self, position: Val) -> None:
         """Of an id that isn't checked yet: a prefetch never faults."""
         row = (self.table + self._at(self.step.ids, position).to(I64) * self.width).of(I8)
-        size = min(4 * self.width, 16 * LINE)
+        size = min(self.row_bytes, 16 * LINE)
         straddles = size % LINE and LINE % size
         for offset in (*range(0, size, LINE), *([size - 1] if straddles else [])):
             (row + offset).prefetch(2)
@@ -88,7 +89,7 @@ class LookupEmitter:
             with code.when(~outside if step.padding is None else ~outside & found.ne(step.padding), likely=True):
                 row = self.table + found * self.width + column
                 for total, (offset, width) in zip(totals, pieces, strict=True):
-                    total.set(self._add(total.get(), (row + offset).load(width), position, members.get()))
+                    total.set(self._add(total.get(), (row + offset).load(width).to(F32), position, members.get()))
                 members.set(members.get() + 1)
 
         def locate(view: View) -> Pointer:
@@ -97,7 +98,8 @@ class LookupEmitter:
         cursor = Cursor(scope, locate, -1)
         for total, (offset, width) in zip(totals, pieces, strict=True):
             pooled = total.get() / members.get().max(1).to(F32).splat(width) if step.mode == "mean" else total.get()
-            cursor.store(step.out, Spot((offset,), width), pooled)
+            spot = Spot((offset,), width)
+            cursor.store(step.out, spot, cursor.evaluate(step.epilogue, spot, pooled))
 
     def _add(self, total: Val, values: Val, position: Val, members: Val) -> Val:
         if self.step.mode == "max":  # As in eager, a NaN counts only if it comes first.

@@ -5,21 +5,22 @@ first-level cache while every row of the chunk uses them, in one of two ways: de
 row at a time, skipping its zeros. Both add the same products in the same order, so they give the same bits.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from rowforge.cpu.code import BIT, F32, I64, Code, Pointer, Val, Variable
+from rowforge.cpu.expressions import ELEMENTS
 from rowforge.cpu.maths import multiply_add
 from rowforge.cpu.target import Target
 from rowforge.rows.layout import LINE
 from rowforge.runtime.memory import allocate
 
 DEPTH = 64  # The bits in a mask.
-HEADER = LINE // 4  # Floats before the panels. The first is finite only if all the weights are.
-_FLOATS_A_LINE = LINE // 4
 _LINES_A_PAGE = 4096 // LINE
 _FEW_ROWS = 10
 _UNROLL = 4
@@ -29,30 +30,36 @@ _UNROLL = 4
 class Panels:
     target: Target
     columns: int
+    dtype: torch.dtype
+
+    @property
+    def chunk(self) -> int:
+        return self.target.chunk
+
+    @property
+    def header(self) -> int:
+        """The values before the panels. The first is finite only if all the weights are."""
+        return LINE // self.dtype.itemsize
 
     @property
     def width(self) -> int:
         return self.target.panel * self.target.lanes
 
-    @property
-    def full(self) -> int:
-        return self.columns // self.width
-
-    @property
-    def last(self) -> int:
-        """The vectors in a last, narrower panel, padded so that dense tiles divide it."""
-        vectors = -(-(self.columns % self.width) // self.target.lanes)
+    def vectors(self, columns: int) -> int:
+        """Across a panel of so many columns, padded so that dense tiles divide it."""
+        vectors = -(-columns // self.target.lanes)
         return vectors + (vectors > 1 and _tile_vectors(self.target, vectors) == 1)
 
     def pack(self, weight: Tensor) -> Tensor:
-        depth, split = weight.shape[1], self.full * self.width
-        packed = allocate((HEADER + depth * (split + self.last * self.target.lanes),), weight.dtype)
+        depth, rest = weight.shape[1], self.columns % self.width
+        columns = self.columns - rest + self.vectors(rest) * self.target.lanes
+        packed = allocate((self.header + depth * columns,), weight.dtype)
         packed[0] = weight.sum()
-        blocks = packed[HEADER:].split(depth * self.width)
-        for block, columns in zip(blocks, weight.split(self.width), strict=True):
-            padding = len(block) // depth - len(columns)
+        blocks = packed[self.header :].split(depth * self.width)
+        for block, panel in zip(blocks, weight.split(self.width), strict=True):
+            padding = len(block) // depth - len(panel)
             # ATen transposes quickly only into a contiguous matrix.
-            block.view(depth, -1).copy_((functional.pad(columns, (0, 0, 0, padding)) if padding else columns).T)
+            block.view(depth, -1).copy_((functional.pad(panel, (0, 0, 0, padding)) if padding else panel).T)
         return packed
 
 
@@ -64,15 +71,16 @@ def skipping_can_pay(vectors: int) -> bool:
     return vectors >= 4
 
 
-def panel_kernel(module: Any, target: Target, vectors: int) -> Any:
+def panel_kernel(module: Any, target: Target, vectors: int, dtype: torch.dtype) -> Any:
     """(sums, source, masks, weights, rows, depth, non-zeros). Source and masks are by block of depth, then by row."""
-    name = f"panel{vectors}"
-    return module.globals.get(name) or _Kernel(module, name, target, vectors).emit()
+    name = f"panel{vectors}x{dtype.itemsize}"
+    return module.globals.get(name) or _Kernel(module, name, target, vectors, dtype).emit()
 
 
 class _Kernel:
-    def __init__(self, module: Any, name: str, target: Target, vectors: int) -> None:
-        self.code = Code(module, name, [[F32], [F32], [I64], [F32], I64, I64, I64])
+    def __init__(self, module: Any, name: str, target: Target, vectors: int, dtype: torch.dtype) -> None:
+        self.code = Code(module, name, [[F32], [F32], [I64], [ELEMENTS[dtype]], I64, I64, I64])
+        self.cache_line = LINE // dtype.itemsize
         self.lanes, self.vectors, self.width = target.lanes, vectors, vectors * target.lanes
         self.across = _tile_vectors(target, vectors)
         self.down = min(8, (target.registers - 1 - self.across) // self.across)
@@ -85,22 +93,38 @@ class _Kernel:
         alone = non_zeros * max(self.vectors + 2, 8) + rows * blocks * 48
         tiled = (alone < rows * depth * self.vectors).select(0, rows // self.down * self.down)
         visits = tiled // self.down * (self.vectors // self.across) + rows - tiled
-        lines = DEPTH * self.width // _FLOATS_A_LINE
+        lines = DEPTH * self.width // self.cache_line
         # A few rows skip many lines and are soon done, so they fetch only one line a page, for its address.
         many = rows > _FEW_ROWS
         self.quota = (many.select(lines, -(-lines // _LINES_A_PAGE)) + visits - 1) // visits
-        self.stride = many.select(_FLOATS_A_LINE, _FLOATS_A_LINE * _LINES_A_PAGE)
+        self.stride = many.select(self.cache_line, self.cache_line * _LINES_A_PAGE)
         with code.loop(0, rows * self.width, self.lanes) as at:
             (sums + at).store(code.constant(0, F32, self.lanes))
         with code.loop(0, blocks) as block:
             panel, values = weights + block * (DEPTH * self.width), source + block * rows * DEPTH
             self.next, self.fetched = panel + DEPTH * self.width, code.variable(0)
-            with code.loop(0, tiled, self.down) as row, code.loop(0, self.width, self.across * self.lanes) as column:
-                extent = (depth - block * DEPTH).min(DEPTH)
-                self._tile(sums + row * self.width + column, values + row * DEPTH, panel + column, extent)
-            with code.loop(tiled, rows) as row:
-                self._row(sums + row * self.width, values + row * DEPTH, panel, (masks + block * rows + row).load())
+            extent = (depth - block * DEPTH).min(DEPTH)
+            for lines_of_panel in self._widened(panel, extent, many):
+                with code.loop(0, tiled, self.down) as row, code.loop(0, self.width, self.across * self.lanes) as n:
+                    self._tile(sums + row * self.width + n, values + row * DEPTH, lines_of_panel + n, extent)
+                with code.loop(tiled, rows) as row:
+                    mask = (masks + block * rows + row).load()
+                    self._row(sums + row * self.width, values + row * DEPTH, lines_of_panel, mask)
         return code.finish()
+
+    def _widened(self, block: Pointer, depth: Val, many: Val) -> Iterator[Pointer]:
+        """A branch each for bfloat16 weights: a few rows widen what they read, and many share one widened copy."""
+        code = self.code
+        if block.element == F32:
+            yield block
+            return
+        with code.when(~many):
+            yield block
+        with code.when(many):
+            copy = code.local(F32, DEPTH * self.width)
+            with code.loop(0, depth * self.width, self.lanes) as at:
+                (copy + at).store((block + at).load(self.lanes))
+            yield copy
 
     def _tile(self, sums: Pointer, values: Pointer, panel: Pointer, depth: Val) -> None:
         self._fetch_ahead()

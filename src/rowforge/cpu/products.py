@@ -1,91 +1,74 @@
-"""Emits a `Product`: lay out a chunk of rows and note their zeros, multiply it into each panel, apply the epilogue."""
+"""Emits a `Product`: lay out a chunk of rows, multiply it into each panel of columns, and apply the epilogue."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from rowforge.cpu.code import F32, I64, Pointer, Val, share
+import torch
+
+from rowforge.cpu.code import Pointer, Val, share
+from rowforge.cpu.dots import best_dot
 from rowforge.cpu.expressions import Cursor, Scope, Spot, strides
-from rowforge.cpu.panels import DEPTH, HEADER, Panels, panel_kernel, skipping_can_pay
+from rowforge.cpu.operands import operand_for
+from rowforge.cpu.panels import Panels
+from rowforge.cpu.strips import Strips
 from rowforge.cpu.target import Target
 from rowforge.rows.ir import Product, View
 
 
+def packing(target: Target, shape: Sequence[int], weight: torch.dtype, source: torch.dtype) -> Panels | Strips:
+    dot = best_dot(target, weight, source)
+    return Strips(target, dot, *shape) if dot else Panels(target, shape[0], weight)
+
+
+def packing_of(target: Target, step: Product) -> Panels | Strips:
+    return packing(target, step.weight.shape, step.weight.buffer.dtype, step.source.dtype)
+
+
 def workspace_bytes(target: Target, step: Product) -> int:
-    return target.chunk * (4 * target.panel * target.lanes + math.ceil(step.weight.shape[1] / DEPTH) * (4 * DEPTH + 8))
+    packed = packing_of(target, step)
+    return operand_for(step, packed).workspace(packed, step.weight.shape[1])
 
 
 class ProductEmitter:
     def __init__(self, scope: Scope, step: Product) -> None:
         self.scope, self.code, self.step = scope, scope.code, step
-        columns, self.depth = step.weight.shape
-        self.panels = Panels(scope.target, columns)
-        self.chunk = scope.target.chunk
-        self.sums = scope.workspace.of(F32)
-        self.source = self.sums + self.chunk * self.panels.width
-        self.masks = (self.source + self.chunk * math.ceil(self.depth / DEPTH) * DEPTH).of(I64)
-        self.weights = scope.pointers[step.weight.buffer]
+        self.packing = packing_of(scope.target, step)
+        self.operand = operand_for(step, self.packing)(scope, step, self.packing, self._read)
 
     def emit(self) -> None:
-        scope, code, panels = self.scope, self.code, self.panels
-        count = panels.full + bool(panels.last)
+        scope, code, width, chunk = self.scope, self.code, self.packing.width, self.packing.chunk
+        full, rest = divmod(self.packing.columns, width)
+        count = full + bool(rest)
         # A team splits the panels, and the rows too if it has threads to spare.
         groups = (scope.parts // count).max(1)
         low, high = share(scope.rows * math.prod(self.step.out.shape[:-1]), scope.part % groups, groups)
         first, stop = share(count, scope.part // groups, scope.parts // groups)
-        with code.when(scope.part // groups < scope.parts // groups), code.loop(low, high, self.chunk) as start:
-            rows = (high - start).min(self.chunk)
-            non_zeros = self._lay_out(start, rows)
-            if panels.full:
-                with code.loop(first, stop.min(panels.full)) as panel:
-                    self._panel(start, rows, non_zeros, panel * panels.width, panels.width, scope.target.panel)
-            if panels.last:
-                with code.when((stop > panels.full) & (first < stop)):
-                    column = code.constant(panels.full * panels.width)
-                    self._panel(start, rows, non_zeros, column, panels.columns % panels.width, panels.last)
+        with code.when(scope.part // groups < scope.parts // groups), code.loop(low, high, chunk) as start:
+            rows = (high - start).min(chunk)
+            self.operand.lay_out(start, rows)
+            if full:
+                with code.loop(first, stop.min(full)) as panel:
+                    self._panel(start, rows, panel * width, width)
+            if rest:
+                with code.when((stop > full) & (first < stop)):
+                    self._panel(start, rows, code.constant(full * width), rest)
 
-    def _lay_out(self, start: Val, rows: Val) -> Val:
-        """Returns how many values can't be skipped."""
-        code, non_zeros = self.code, self.code.variable(0)
-        # Zero times infinity is NaN, so only finite weights let zeros be skipped.
-        finite = self.weights.load().intrinsic("fabs") < math.inf
-        skips = finite & skipping_can_pay(self.scope.target.panel if self.panels.full else self.panels.last)
+    def _read(self, row: Val, start: Val, extent: int, lanes: int, use: Callable[[Val, Val], None]) -> None:
+        self._across(row, start, extent, lanes, lambda cursor, spot, k: use(cursor.evaluate(self.step.source, spot), k))
 
-        def block(row: Val, index: Val, extent: int) -> None:
-            slot, mask = index * rows + row, code.variable(0)
-
-            def copy(cursor: Cursor, spot: Spot, k: Val) -> None:
-                values = cursor.evaluate(self.step.source, spot)
-                (self.source + slot * DEPTH + k).store(values)
-                mask.set(mask.get() | values.ne(0).lane_bits() << k)
-
-            self._across(start + row, index * DEPTH, extent, copy)
-            needed = skips.select(mask.get(), -1 if extent == DEPTH else 2**extent - 1)
-            (self.masks + slot).store(needed)
-            non_zeros.set(non_zeros.get() + needed.intrinsic("ctpop"))
-
-        with code.loop(0, rows) as row:
-            with code.loop(0, self.depth // DEPTH) as index:
-                block(row, index, DEPTH)
-            if self.depth % DEPTH:
-                block(row, code.constant(self.depth // DEPTH), self.depth % DEPTH)
-        return non_zeros.get()
-
-    def _panel(self, start: Val, rows: Val, non_zeros: Val, column: Val, extent: int, vectors: int) -> None:
-        code, step, target = self.code, self.step, self.scope.target
-        weights = self.weights + HEADER + column * self.depth
-        kernel = panel_kernel(code.module, target, vectors)
-        code.call(kernel, self.sums, self.source, self.masks, weights, rows, self.depth, non_zeros)
-        with code.loop(0, rows) as row:
-            sums = self.sums + row * (vectors * target.lanes)
+    def _panel(self, start: Val, rows: Val, column: Val, extent: int) -> None:
+        self.operand.multiply(rows, column, extent)
+        with self.code.loop(0, rows) as row:
+            sums = self.operand.sums_of(row, column)
 
             def finish(cursor: Cursor, spot: Spot, n: Val) -> None:
-                cursor.store(step.out, spot, cursor.evaluate(step.epilogue, spot, (sums + n).load(spot.width)))
+                cursor.store(self.step.out, spot, cursor.evaluate(self.step.epilogue, spot, sums(n, spot.width)))
 
-            self._across(start + row, column, extent, finish)
+            self._across(start + row, column, extent, self.scope.target.lanes, finish)
 
-    def _across(self, row: Val, start: Val, extent: int, body: Callable[[Cursor, Spot, Val], None]) -> None:
+    def _across(self, row: Val, start: Val, extent: int, lanes: int, body: Callable[[Cursor, Spot, Val], None]) -> None:
         """Runs `body` on each vector of a span of the last axis."""
-        lanes, leading = self.scope.target.lanes, len(self.step.out.shape) - 1
+        leading = len(self.step.out.shape) - 1
 
         def visit(offset: Val, width: int) -> None:
             def locate(view: View) -> Pointer:

@@ -1,6 +1,8 @@
 """What the emitter needs to know about a CPU."""
 
-from dataclasses import dataclass
+import ctypes
+import sys
+from dataclasses import dataclass, replace
 from functools import cache
 
 from llvmlite import binding
@@ -16,6 +18,9 @@ class Target:
     panel: int  # Vectors across a panel of weights. 64 lines of it have to fit in the first-level cache.
     tile: int  # The most vectors across a dense tile.
     chunk: int  # Rows that share each block of weights while it is in the first-level cache.
+
+    def plus(self, name: str, *features: str) -> "Target":
+        return replace(self, name=name, needs=(*self.needs, *features))
 
 
 _X86_64_V3 = ("avx2", "fma", "bmi", "bmi2", "lzcnt", "movbe", "f16c")
@@ -33,11 +38,23 @@ AVX512 = Target(
 AVX2 = Target("avx2", "x86-64-v3", _X86_64_V3, lanes=8, registers=16, panel=12, tile=3, chunk=128)
 PORTABLE = Target("portable", "", (), lanes=4, registers=16, panel=12, tile=3, chunk=128)
 
-TARGETS = (AVX512, AVX2, PORTABLE)
+AVX_VNNI = AVX2.plus("avx-vnni", "avxvnni")
+AVX512_VNNI = AVX512.plus("avx512-vnni", "avx512vnni")
+AVX512_BF16 = AVX512_VNNI.plus("avx512-bf16", "avx512bf16")
+AMX = AVX512_BF16.plus("amx", "amx-tile", "amx-int8", "amx-bf16")
+
+TARGETS = (AMX, AVX512_BF16, AVX512_VNNI, AVX512, AVX_VNNI, AVX2, PORTABLE)
 
 
 @cache
 def runnable() -> tuple[Target, ...]:
     """The targets that this machine can run, the fastest first."""
     features = binding.get_host_cpu_features()
-    return tuple(target for target in TARGETS if all(features.get(feature) for feature in target.needs))
+    found = (target for target in TARGETS if all(features.get(feature) for feature in target.needs))
+    return tuple(target for target in found if target is not AMX or _may_use_tiles())
+
+
+def _may_use_tiles() -> bool:
+    """Linux kills a process that touches AMX's registers without having asked for them."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rowforge.core.errors import Unsupported
-from rowforge.rows.ir import DTYPES, Apply, Buffer, Expr, Literal, Map, Role, Step, View, substitute, views, walk
+from rowforge.rows.ir import DTYPES, Apply, Buffer, Expr, Literal, Map, Role, Step, View, substitute, views, walk, wide
 
 _LARGEST_EXPRESSION = 48  # Operators such as SiLU repeat their operand, so nesting them would grow without bound.
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -29,7 +29,13 @@ class Value:
         return self.expr.dtype
 
     def to(self, dtype: torch.dtype) -> "Value":
-        return self if dtype == self.dtype else replace(self, expr=Apply("cast", (self.expr,), supported(dtype)))
+        """To a narrow dtype it rounds or wraps, and stays wide."""
+        if dtype == self.dtype or self.is_stored_as(dtype):
+            return self
+        return replace(self, expr=Apply("cast", (self.expr,), supported(dtype))).to(wide(dtype))
+
+    def is_stored_as(self, dtype: torch.dtype) -> bool:
+        return isinstance(self.expr, View) and self.expr.buffer.dtype == dtype
 
     def apply(self, op: str, *others: Any) -> "Value":
         """The operands are of this value's dtype, or Python numbers."""
@@ -55,8 +61,8 @@ class Value:
         repeats = views(self.expr) and math.prod(shape) > math.prod(self.shape)
         return (self.stored() if repeats else self).moved(lambda x: x.expand(tuple(shape)))
 
-    def copied(self) -> View:
-        out = self.builder.scratch(self.shape, self.dtype)
+    def copied(self, dtype: torch.dtype | None = None) -> View:
+        out = self.builder.scratch(self.shape, dtype or self.dtype)
         self.builder.steps.append(Map(out, self.expr))
         return out
 
@@ -131,7 +137,7 @@ class Builder:
         rounded = torch.tensor(operand, dtype=torch.float64 if isinstance(operand, float) else None, device="cpu").to(
             dtype
         )
-        return Value(self, Literal(rounded.item(), dtype), ())
+        return Value(self, Literal(rounded.item(), wide(dtype)), ())
 
     def apply(self, op: str, *operands: Value) -> Value:
         shape = tuple(torch.broadcast_tensors(*(torch.empty(x.shape, device="meta") for x in operands))[0].shape)

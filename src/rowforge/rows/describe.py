@@ -2,7 +2,11 @@
 
 import math
 
-from rowforge.rows.ir import Apply, Lookup, Map, Pick, Product, Step, is_copy, walk
+import torch
+
+from rowforge.rows.ir import Apply, Lookup, Map, Pick, Product, Step, View, is_copy, walk
+
+_PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.int8: "int8", torch.uint8: "uint8"}
 
 
 def describe(step: Step) -> tuple[str, str, str]:
@@ -12,10 +16,11 @@ def describe(step: Step) -> tuple[str, str, str]:
         case Product():
             repeats = math.prod(step.out.shape[:-1])
             size = f"{step.weight.shape[1]} to {step.weight.shape[0]}" + (f", {repeats} times" if repeats > 1 else "")
-            return "product", size, operations
+            return "product", size, _in(step.weight, operations)
         case Lookup():
             kind = "lookup" if step.ids.shape[-1:] == (1,) else f"{step.mode} of a bag"
-            return kind, _size(step), f"from {step.table.shape[0]:,} rows" * step.table.buffer.fixed
+            rows = f"from {step.table.shape[0]:,} rows" * step.table.buffer.fixed
+            return kind, _size(step), _in(step.table, rows, operations)
         case Map(reduce=None):
             picks = any(isinstance(part, Pick) for part in walk(step))
             return (
@@ -24,6 +29,10 @@ def describe(step: Step) -> tuple[str, str, str]:
                 operations * (not picks),
             )
     return "reduction", _size(step), f"{step.reduce} over {operations or 'values'}"
+
+
+def _in(weight: View, *details: str) -> str:
+    return ", ".join(filter(None, (_PRECISIONS[weight.buffer.dtype], *details)))
 
 
 def _size(step: Step) -> str:

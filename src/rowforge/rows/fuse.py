@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rowforge.rows.ir import (
+    NARROW,
+    Apply,
     Buffer,
     Lookup,
     Map,
@@ -56,7 +58,9 @@ def _into_producers(steps: list[Step]) -> list[Step]:
 
 
 def _merge(producer: Step, reader: Step) -> Step | None:
-    if not isinstance(reader, Map) or reader.reduce or any(isinstance(part, Pick) for part in walk(reader)):
+    if not isinstance(producer, Product | Lookup) or not isinstance(reader, Map) or reader.reduce:
+        return None
+    if any(isinstance(part, Pick) for part in walk(reader)):
         return None
     result = producer.out.buffer
     if result.role is not Role.SCRATCH or not all(view.whole for view in views(reader) if view.buffer == result):
@@ -68,11 +72,11 @@ def _merge(producer: Step, reader: Step) -> Step | None:
         reader = substitute(reader, lambda view: view.moved(lambda x: x.view(producer.out.shape)))
     except RuntimeError:
         return None
-    if isinstance(producer, Product):
-        epilogue = producer.epilogue
-        value = substitute(reader.value, lambda view: epilogue if view.buffer == result else view)
-        return replace(producer, out=reader.out, epilogue=value)
-    return replace(producer, out=reader.out) if isinstance(producer, Lookup) and is_copy(reader) else None
+    epilogue = producer.epilogue
+    if result.dtype in NARROW:
+        epilogue = Apply("cast", (Apply("cast", (epilogue,), result.dtype),), epilogue.dtype)
+    value = substitute(reader.value, lambda view: epilogue if view.buffer == result else view)
+    return replace(producer, out=reader.out, epilogue=value)
 
 
 def _with_leading(product: Product, leading: tuple[int, ...]) -> Product:

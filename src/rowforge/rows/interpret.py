@@ -51,6 +51,12 @@ def batch_shape(buffer: Buffer, rows: int) -> tuple[int, ...]:
     return (rows * buffer.shape[0], *buffer.shape[1:]) if buffer.shape else ()
 
 
+def _multiply(source: Tensor, weight: Tensor) -> Tensor:
+    if weight.dtype is torch.int8:
+        return (ops.quantized_linear if source.is_floating_point() else ops.integer_linear)(source, weight)
+    return source.to(weight.dtype).float() @ weight.float().T
+
+
 class _Run:
     def __init__(self, rows: int, memory: dict[Buffer, Tensor]) -> None:
         self.rows = rows
@@ -70,15 +76,16 @@ class _Run:
                 out.as_strided(folded.shape, out.stride()).copy_(folded)
             case Product():
                 weight = self.memory[step.weight.buffer]
-                self.sum = self.evaluate(step.source).expand(*out.shape[:-1], weight.shape[1]) @ weight.T
+                self.sum = _multiply(self.evaluate(step.source).expand(*out.shape[:-1], weight.shape[1]), weight)
                 out.copy_(self.evaluate(step.epilogue))
             case Lookup():
-                out.copy_(self.look_up(step).view(out.shape))
+                self.sum = self.look_up(step).view(out.shape)
+                out.copy_(self.evaluate(step.epilogue))
 
     def evaluate(self, expr: Expr) -> Tensor:
         match expr:
             case View():
-                return self.strided(expr)
+                return self.strided(expr).to(expr.dtype)
             case Literal():
                 return torch.tensor(expr.value, dtype=expr.dtype)
             case Sum():
@@ -92,11 +99,11 @@ class _Run:
                 self.refuse(Fault.INDEX, index[(index < 0) | (index >= expr.extent)], expr.extent)
                 return index
             case Pick():
-                flat = self.memory[expr.base.buffer].flatten()
+                flat = self.memory[expr.base.buffer].flatten().to(expr.dtype)
                 return flat[self.strided(expr.base, torch.arange(len(flat))) + self.evaluate(expr.offset)]
 
     def look_up(self, step: Lookup) -> Tensor:
-        table = self.memory[step.table.buffer].view(-1, step.out.shape[-1])
+        table = self.memory[step.table.buffer].view(-1, step.out.shape[-1]).float()
         ids = self.strided(step.ids)
         offsets, weights = (self.strided(view) if view else None for view in (step.offsets, step.weights))
         if offsets is not None:
@@ -106,7 +113,7 @@ class _Run:
                 self.refuse(Fault.LAST_OFFSET, offsets[-1:][offsets[-1:] != len(ids)], len(ids))
         used = ids[: offsets[-1]] if offsets is not None and step.closed else ids
         self.refuse(Fault.INDEX, used[(used < 0) | (used >= len(table))], len(table))
-        return ops.bag(table, ids, offsets, weights, step.mode, step.padding, step.closed)
+        return ops.bag(table, ids, offsets, weights if weights is None else weights.float(), step.mode, step.padding, step.closed)
 
     def strided(self, view: View, memory: Tensor | None = None) -> Tensor:
         memory = self.memory[view.buffer] if memory is None else memory

@@ -11,7 +11,13 @@ from typing import Any, TypeVar
 
 import torch
 
-DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
+# These exist in memory only: a view widens what it reads, and narrows what is written through it.
+NARROW = {torch.bfloat16: torch.float32, torch.int8: torch.int32, torch.uint8: torch.int32}
+DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool, *NARROW)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return NARROW.get(dtype, dtype)
 
 
 class Role(Enum):
@@ -64,7 +70,7 @@ class View:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.buffer.dtype
+        return wide(self.buffer.dtype)
 
     @property
     def size(self) -> int:
@@ -128,7 +134,7 @@ class Pick:
 
 @dataclass(frozen=True)
 class Sum:
-    """In a product's epilogue, the sum itself."""
+    """In the epilogue of a product or a lookup, the sum itself."""
 
     dtype: torch.dtype = torch.float32
 
@@ -147,7 +153,11 @@ class Map:
 
 @dataclass(frozen=True)
 class Product:
-    """out[..., n] = epilogue(sum over k of source[..., k] * weight[n, k])."""
+    """out[..., n] = epilogue(sum over k of source[..., k] * weight[n, k]).
+
+    Against a bfloat16 weight the source is rounded to bfloat16. Against an int8 weight, a float source is quantized
+    as in `ops.quantized_linear`; an integer source is a view of bytes, and the sum is an exact int32.
+    """
 
     out: View
     source: Expr
@@ -167,6 +177,7 @@ class Lookup:
     mode: str = "sum"
     padding: int | None = None
     closed: bool = False
+    epilogue: Expr = field(default_factory=Sum)
     labels: tuple[str, str] = field(default=("", ""), repr=False, compare=False)  # Of the ids and the offsets.
 
 
@@ -178,6 +189,7 @@ class Program:
     operands: tuple[Buffer, ...]  # The fixed ones come first.
     outputs: tuple[Buffer, ...]
     steps: tuple[Step, ...]
+    timed: bool = False  # For profiles: each step adds the cycles that it took to a counter.
 
     @property
     def copies(self) -> int:
@@ -186,7 +198,8 @@ class Program:
 
 
 def is_copy(step: Step) -> bool:
-    return isinstance(step, Map) and not step.reduce and isinstance(step.value, View)
+    moves = isinstance(step, Map) and not step.reduce and isinstance(step.value, View)
+    return moves and len({view.buffer.dtype for view in views(step)}) == 1
 
 
 Tree = TypeVar("Tree")

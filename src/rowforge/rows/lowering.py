@@ -12,10 +12,11 @@ from rowforge.core.errors import Unsupported
 from rowforge.core.graph import arguments, family, is_static, is_tensor, sizes, value
 from rowforge.core.rowwise import NO_RULE, VARIES, Analysis, Rows, row_shape
 from rowforge.rows.builder import Builder, Value
-from rowforge.rows.ir import Buffer, Role, View
+from rowforge.rows.ir import Buffer, Role, View, wide
 
 aten = torch.ops.aten
 
+_BYTES = (torch.int8, torch.uint8)
 _LOWERINGS: dict[Any, Callable[..., Value]] = {}
 
 
@@ -53,8 +54,13 @@ class Lowering(Builder):
         lowering = _LOWERINGS.get(node.target) or _LOWERINGS.get(family(node))
         if lowering is None:
             raise Unsupported(NO_RULE)
-        self.node = node
-        result = lowering(self, *arguments(node).values()).to(self.dtype).expand(self.shape)
+        self.node, dtype, casts = node, value(node).dtype, family(node) is aten._to_copy
+        if dtype in _BYTES and torch.Tag.pointwise in getattr(node.target, "tags", ()) and family(node) != aten.clone:
+            raise Unsupported("there is no native code for arithmetic on bytes")
+        # Like Inductor, it keeps float32 between bfloat16 operators, and rounds only where the graph casts.
+        result = lowering(self, *arguments(node).values()).to(dtype if casts else self.dtype).expand(self.shape)
+        if dtype in _BYTES and not result.is_stored_as(dtype):
+            result = self.load(result.copied(dtype))
         self.values[node] = result.stored() if len(node.users) > 1 else result
 
     @property
@@ -63,7 +69,8 @@ class Lowering(Builder):
 
     @property
     def dtype(self) -> torch.dtype:
-        return value(self.node).dtype
+        """What the current node is computed in."""
+        return wide(value(self.node).dtype)
 
     def read(self, argument: Any, dtype: torch.dtype | None = None) -> Value:
         """An argument of the current node, a tensor or a number."""
@@ -72,6 +79,8 @@ class Lowering(Builder):
         if (found := self.values.get(argument)) is None:
             rows = self.analysis.cut(self.node, argument)
             found = self.load(self._operand(Source(argument, Role.INPUT if rows else Role.SHARED, rows)).view())
+        if value(argument).dtype is torch.bfloat16 and not self.dtype.is_floating_point:
+            found = found.to(torch.bfloat16)  # A bucket or a comparison has to see the value that eager sees.
         return found.to(dtype or found.dtype)
 
     def whole(self, node: fx.Node, role: Role) -> View:

@@ -75,7 +75,7 @@ class Partition:
         for node in results:
             result, rows = row.values[node], self.analysis.rows[node]
             shape = result.shape if lead(node, rows) == 1 and rows.axis == 0 else (1, *result.shape)
-            outputs.append(row.buffer(Role.OUTPUT, shape, result.dtype))
+            outputs.append(row.buffer(Role.OUTPUT, shape, value(node).dtype))
             row.steps.append(Map(outputs[-1].view(), result.reshape(shape).expr))
         steps = fuse(row.steps)
         used = {view.buffer for view in views(steps)}

@@ -13,7 +13,7 @@ from rowforge.core.axes import indexed_position, reduced_axes
 from rowforge.core.errors import Unsupported
 from rowforge.core.graph import family, sizes, value
 from rowforge.rows.builder import Value
-from rowforge.rows.ir import Checked, Lookup, Map, Pick, Product, Role, Sum, View
+from rowforge.rows.ir import NARROW, Apply, Checked, Lookup, Map, Pick, Product, Role, Sum, View
 from rowforge.rows.lowering import Lowering, lowers
 
 aten = torch.ops.aten
@@ -122,13 +122,36 @@ def _bmm(row: Lowering, left: fx.Node, right: fx.Node) -> Value:
 def _linear(row: Lowering, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> Value:
     _floats(row)
     source = row.read(x)
-    if row.pack and weight in row.analysis.constants and sizes(weight)[0] >= _NARROWEST_PACKED:
-        out = row.scratch(row.shape, row.dtype)
-        row.steps.append(Product(out, source.expr, row.whole(weight, Role.WEIGHT), Sum()))
-        product = row.load(out)
-    else:
-        product = _dots(source.moved(lambda x: x.unsqueeze(-2)), row.read(weight)).reshape(row.shape)
+    match source.expr:
+        case Apply("cast", (Apply("cast", (unrounded,), torch.bfloat16),)) if _is_packed(row, weight):
+            if value(weight).dtype is torch.bfloat16 and unrounded.dtype is torch.float32:
+                source = replace(source, expr=unrounded)  # The product rounds it anyway.
+    product = _product(row, source, weight)
     return product + row.read(bias) if bias else product
+
+
+@lowers(ops.integer_linear)
+def _integer_linear(row: Lowering, x: fx.Node, weight: fx.Node) -> Value:
+    return _product(row, row.read(x), weight)
+
+
+@lowers(ops.quantized_linear)
+def _quantized_linear(row: Lowering, x: fx.Node, weight: fx.Node) -> Value:
+    if not _is_packed(row, weight):
+        raise Unsupported("its weight isn't packed")
+    return _product(row, row.read(x), weight)
+
+
+def _is_packed(row: Lowering, weight: fx.Node) -> bool:
+    return row.pack and weight in row.analysis.constants and sizes(weight)[0] >= _NARROWEST_PACKED
+
+
+def _product(row: Lowering, source: Value, weight: fx.Node) -> Value:
+    if not _is_packed(row, weight):
+        return _dots(source.moved(lambda x: x.unsqueeze(-2)), row.read(weight)).reshape(row.shape)
+    out = row.scratch(row.shape, row.dtype)
+    row.steps.append(Product(out, source.expr, row.whole(weight, Role.WEIGHT), Sum(row.dtype)))
+    return row.load(out)
 
 
 @lowers(aten.embedding)
@@ -155,6 +178,8 @@ def _bag(row: Lowering, table: fx.Node, ids: fx.Node, offsets: Any, weights: Any
 
 def _look_up(row: Lowering, table: fx.Node, *args: Any, labels: tuple[str, str]) -> Value:
     _floats(row)
+    if family(table) is aten._to_copy and value(narrow := table.all_input_nodes[0]).dtype in NARROW:
+        table = narrow if value(narrow).is_cpu else table  # Only the rows that are read get widened.
     entries = row.whole(table, Role.TABLE)
     out = row.scratch((*row.shape[: len(row.shape) + 1 - value(table).ndim], entries.shape[1]), row.dtype)
     row.steps.append(replace(Lookup(out, entries, *args), labels=labels))

@@ -1,9 +1,11 @@
 """What `explain()` returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import fx
 
 from rowforge.core.graph import Fallback
 
@@ -21,13 +23,14 @@ class Plan:
     fallback_ops: list[Fallback]
     copies: int = 0  # Native steps that only move data.
     notes: list[str] = field(default_factory=list)
+    regions: list[tuple[list[fx.Node], Any]] = field(default_factory=list)  # Each native call's nodes and kernel.
 
     @classmethod
     def of(cls, plans: Sequence["Plan"], notes: Sequence[str]) -> "Plan":
         """From the plans of a model's variants."""
         fallbacks = list(dict.fromkeys(fallback for plan in plans for fallback in plan.fallback_ops))
         paths = [f"The model takes {len(plans)} paths, by the sizes of its inputs. These are the steps of the first."]
-        return cls(plans[0].steps, fallbacks, plans[0].copies, [*notes, *plans[0].notes, *paths[: len(plans) - 1]])
+        return replace(plans[0], fallback_ops=fallbacks, notes=[*notes, *plans[0].notes, *paths[: len(plans) - 1]])
 
     def __repr__(self) -> str:
         left = sorted(Line("ATen", fallback.op, "", fallback.reason) for fallback in self.fallback_ops)

@@ -12,7 +12,7 @@ from rowforge.core.graph import Size, inputs, prune, value
 from rowforge.core.layouts import restore_layouts
 from rowforge.core.rowwise import lead, row_shape
 from rowforge.rows.describe import describe
-from rowforge.rows.ir import Program, Role
+from rowforge.rows.ir import Product, Program
 from rowforge.rows.lowering import Source
 from rowforge.rows.partition import Partition, Region
 from rowforge.runtime.executable import Staged
@@ -29,7 +29,7 @@ class Engine(Protocol):
     @property
     def name(self) -> str: ...
 
-    def pack(self, weight: Tensor) -> Tensor: ...
+    def pack(self, weight: Tensor, source: torch.dtype) -> Tensor: ...
 
     def kernel(self, program: Program) -> Kernel: ...
 
@@ -44,7 +44,7 @@ def stage_regions(graph: fx.Graph, engine: Engine, *, pack: bool = True) -> Stag
         for number, program in enumerate(programs, 1)
         for step in program.steps
     ]
-    plan = Plan(lines, partition.fallbacks, sum(program.copies for program in programs))
+    plan = Plan(lines, partition.fallbacks, sum(program.copies for program in programs), regions=assembler.launched)
     return Staged(assembler.staged, plan, frozenset(assembler.own))
 
 
@@ -55,13 +55,14 @@ class _Assembler:
         self.analysis, self.engine = partition.analysis, engine
         self.staged = fx.Graph()
         self.regions: list[Region] = []
+        self.launched: list[tuple[list[fx.Node], Kernel]] = []
         self.own: set[fx.Node] = set()
         self.copies = {node: self.staged.node_copy(node) for node in graph.find_nodes(op="placeholder")}
         self.own.update(self.copies.values())
         self.inputs = inputs(graph)
         for stage in partition.stages:
             for nodes in stage.native.values():
-                self._launch(partition.region(nodes))
+                self.launched.append((nodes, self._launch(partition.region(nodes))))
             for node in stage.rest:
                 if node not in self.copies:
                     self.copies[node] = self.staged.node_copy(node, self.copies.__getitem__)
@@ -74,10 +75,14 @@ class _Assembler:
         self.own.add(node)
         return node
 
-    def _launch(self, region: Region) -> None:
+    def _launch(self, region: Region) -> Kernel:
         self.regions.append(region)
         kernel, rows = self.engine.kernel(region.program), self._rows(region.batch)
         operands = [self._operand(source, rows) for source in region.sources]
+        products = {step.weight.buffer: step for step in region.program.steps if isinstance(step, Product)}
+        for index, buffer in enumerate(region.program.operands):
+            if step := products.get(buffer):
+                operands[index] = self.staged.call_function(self.engine.pack, (operands[index], step.source.dtype))
         fixed = sum(buffer.fixed for buffer in region.program.operands)
         results = self._call(kernel.run, self._call(kernel.bind, *operands[:fixed]), rows, *operands[fixed:])
         for index, node in enumerate(region.results):
@@ -86,6 +91,7 @@ class _Assembler:
             if lead(node, cut) > 1 or cut.axis:
                 shape = row_shape(node, cut)
                 self.copies[node] = self._call(from_rows, self.copies[node], lead(node, cut), shape, cut.axis)
+        return kernel
 
     def _rows(self, batch: Size) -> Any:
         if (place := self.analysis.batch_axis(batch)) is None:
@@ -99,8 +105,6 @@ class _Assembler:
         node = self.copies[source.node]
         if node not in self.own:
             node = self.staged.call_function(plain, (node, value(source.node).dtype))
-        if source.role is Role.WEIGHT:
-            return self.staged.call_function(self.engine.pack, (node,))
         if source.rows is None:
             return node
         before = lead(source.node, source.rows)
