@@ -24,7 +24,7 @@ _ADRIFT = 0.125  # Eager is then no guide to what error to expect.
 _TIES = FLOOR, 0.01
 _HALF_TIES = 4 * torch.finfo(torch.bfloat16).eps, 0.25
 # At a lossy precision: the error allowed, and the share of an output that may jump if an integer output changes.
-BOUNDS = {"fp8": (0.25, 0.25)}
+BOUNDS = {"bf16": (0.0625, 0.25), "int8": (0.25, 0.25), "fp8": (0.25, 0.25)}
 
 Inputs = tuple[Any, ...]
 
@@ -49,23 +49,23 @@ class Reference:
         self.batches = list(batches)
         if not self.batches or not all(isinstance(batch, tuple | list) for batch in self.batches):
             raise BadInput("The check takes one or more batches, each a tuple of the model's arguments.")
-        self.eager = [_run(model, batch) for batch in self.batches]
+        self.eager = [run_apart(model, batch) for batch in self.batches]
         for step in range(1, _VARIATIONS):
             if len(self.batches) > 1 and sum(map(Tensor.numel, _numbers(self.eager))) >= _ENOUGH_VALUES:
                 break
             batch = tree_map_only(Tensor, partial(_vary, step), self.batches[0])
             try:
-                self.eager.append(_run(model, batch))
+                self.eager.append(run_apart(model, batch))
             except Exception:  # The model may reject made-up data in any way that it likes.
                 break
             self.batches.append(batch)
 
     @cached_property
     def exact(self) -> list[Tensor]:
-        return _columns([_run(self.wide, batch) for batch in self.batches])
+        return _columns([run_apart(self.wide, batch) for batch in self.batches])
 
     def judge(self, candidate: Callable[..., Any]) -> Verdict:
-        results = [_run(candidate, batch) for batch in self.batches]
+        results = [run_apart(candidate, batch) for batch in self.batches]
         if difference := self._unlike(results):
             return Verdict(False, math.inf, 0.0, difference, wrong=True)
         outputs = _columns(results)
@@ -80,7 +80,7 @@ class Reference:
 
     def screen(self, candidate: Callable[..., Any]) -> Verdict:
         """Judges the first batch. What is within `FLOOR` of eager can't be wrong, which saves the float64 run."""
-        results = [_run(candidate, self.batches[0])]
+        results = [run_apart(candidate, self.batches[0])]
         if self._unlike(results) or (error := _distance(results, self.eager[:1])) > FLOOR:
             return self.judge(candidate)
         reason = self._blind_spot()
@@ -89,7 +89,7 @@ class Reference:
     def gives_the_same(self, batch: Inputs) -> bool:
         """Whether the model gives on `batch` just what it gave on the first."""
         try:
-            return _distance([_run(self.model, batch)], self.eager[:1]) == 0
+            return _distance([run_apart(self.model, batch)], self.eager[:1]) == 0
         except Exception:
             return False
 
@@ -159,14 +159,14 @@ class Reference:
     @cached_property
     def _nudged(self) -> list[list[Tensor]]:
         runs = (WideRun(self.model, sign * self._tie_limits[0]) for sign in (1, -1))
-        return [_columns([_run(run, batch) for batch in self.batches]) for run in runs]
+        return [_columns([run_apart(run, batch) for batch in self.batches]) for run in runs]
 
 
 def _distance(results: list[Any], others: list[Any]) -> float:
     return max((_worst(_errors(a, b)) for a, b in zip(_columns(results), _columns(others), strict=True)), default=0.0)
 
 
-def _run(function: Callable[..., Any], batch: Inputs) -> Any:
+def run_apart(function: Callable[..., Any], batch: Inputs) -> Any:
     """On copies, since a model may write to its inputs, and a candidate may reuse the memory of its outputs."""
     gpus = {x.device for x in tensors_of(batch) if x.is_cuda}
     with torch.no_grad(), torch.random.fork_rng(gpus):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rowforge.core.quantized import plain_form
 from rowforge.torch_compat import (
     OpOverload,
     TorchDispatchMode,
@@ -68,7 +69,7 @@ class _Disguise(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.run.half_precision |= torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-        result = func(*args, **(kwargs or {}))
+        result = (plain_form(func) or func)(*args, **(kwargs or {}))
         return torch.float32 if result is torch.float64 else result
 
 

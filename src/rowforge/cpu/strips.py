@@ -195,4 +195,6 @@ class _Tiles(_Kernel):
 
     def _do(self, name: str, *args: int | Val | Pointer) -> None:
         """An integer is the number of a register."""
-        self.code.intrinsic(f"x86.{name}", VOID, *(self.code.constant(x, I8) if isinstance(x, int) else x for x in args))
+        self.code.intrinsic(
+            f"x86.{name}", VOID, *(self.code.constant(x, I8) if isinstance(x, int) else x for x in args)
+        )

@@ -113,7 +113,9 @@ class _Run:
                 self.refuse(Fault.LAST_OFFSET, offsets[-1:][offsets[-1:] != len(ids)], len(ids))
         used = ids[: offsets[-1]] if offsets is not None and step.closed else ids
         self.refuse(Fault.INDEX, used[(used < 0) | (used >= len(table))], len(table))
-        return ops.bag(table, ids, offsets, weights if weights is None else weights.float(), step.mode, step.padding, step.closed)
+        return ops.bag(
+            table, ids, offsets, weights if weights is None else weights.float(), step.mode, step.padding, step.closed
+        )
 
     def strided(self, view: View, memory: Tensor | None = None) -> Tensor:
         memory = self.memory[view.buffer] if memory is None else memory
