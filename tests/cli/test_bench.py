@@ -2,6 +2,7 @@ import json
 from importlib.util import find_spec
 
 import pytest
+import torch
 from commands import dump, in_new_process, refusal
 
 QUICK = ("--rounds", 2, "--seconds", 0.01)
@@ -88,6 +89,31 @@ def test_a_wrong_rowforge_exits_with_1_and_the_table_says_so():
     assert "rowforge, wrong: output 0" in result.stdout and "Floor" in result.stdout and "against" not in result.stdout
 
 
+def test_peers_run_at_the_nearest_precision_that_they_have():
+    setup = """
+def spy(job):
+    assert job.model(*job.inputs).dtype == (torch.bfloat16 if job.precision == "bf16" else torch.float32)
+    return Runner(job.model)
+PEERS.update(narrow=Contender(spy), wide=Contender(spy, autocasts=False))
+CONTENDERS.update(PEERS)
+"""
+    options = "--threads", 1, "--precision", "bf16", "--contenders", "narrow,wide", "--build-together"
+    (case,) = bench(*SMALL, *options, setup=setup)[0]["cases"]
+    narrow, wide = case["contenders"]
+    assert [(entry["status"], entry["precision"]) for entry in (narrow, wide)] == [("ok", "bf16"), ("ok", "exact")]
+    assert (case["device"], case["precision"]) == ("cpu", "bf16") and narrow["error"] > 100 * wide["error"]
+
+
+def test_a_gpu_is_timed_or_said_to_be_missing():
+    arguments = *SMALL, "--device", "cuda", "--precision", "bf16", "--contenders", "rowforge,eager"
+    if not torch.cuda.is_available():
+        result = in_new_process("bench", *arguments)
+        assert result.returncode == 2 and "finds no GPU" in result.stderr and "Traceback" not in result.stderr
+        return
+    report, _ = bench(*arguments)
+    assert report["hardware"]["gpu"] and [entry["status"] for entry in report["cases"][0]["contenders"]] == ["ok"] * 2
+
+
 @pytest.mark.slow
 def test_real_contenders_pass_their_check():
     names = ["backend-frozen", "backend-live", "inductor", "openvino", "onnxruntime"]
@@ -107,6 +133,11 @@ def test_real_contenders_pass_their_check():
         (["--threads", "0"], "--threads takes whole numbers"),
         (["--callers", "5000"], "--callers takes whole numbers"),
         (["-", "--batch", "1,2"], "only once"),
+        (["--device", "tpu"], "--device takes cpu, cuda"),
+        (["--precision", "fp8"], "On cpu, --precision is one of exact, bf16, int8"),
+        (["--device", "cuda", "--contenders", "openvino"], "no contender 'openvino' on cuda"),
+        (["--contenders", "torchao"], "no contender 'torchao' on cpu at exact"),
+        (["-", "--device", "cuda"], "Save the dump to a file"),
         (["dlrm", "nowhere.txt"], "nowhere.txt: no such file"),
     ],
 )

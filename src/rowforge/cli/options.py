@@ -30,7 +30,7 @@ Sizes = Annotated[
 Weights = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, help="A safetensors file of real values for a dump.")
 ]
-Precision = Annotated[str, typer.Option(help="The precision to compile at.")]
+Precision = Annotated[str, typer.Option(help="exact or bf16; on the CPU also int8, and on a GPU fp8.")]
 Threads = Annotated[
     int | None, typer.Option(min=1, max=MOST_THREADS, help="Threads a call. By default, as many as PyTorch's.")
 ]

@@ -48,6 +48,8 @@ class Config:
 
 PRESETS = {
     "dump": Config(),
+    "requests": Config(ads_per_user=32),
+    "request": Config(batch=1024, ads_per_user=1024),
     "small": Config(
         embeddings=(11, 7),
         width=16,

@@ -2,10 +2,12 @@
 
 import ctypes
 import gc
+import multiprocessing
 import os
 import platform
 import re
 import time
+from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ import torch
 
 from rowforge.readers.cost import capacity
 
-_PACKAGES = ("rowforge", "llvmlite", "zentorch", "openvino", "onnxruntime")
+_PACKAGES = ("rowforge", "llvmlite", "zentorch", "openvino", "onnxruntime", "torchao", "triton")
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -33,6 +35,13 @@ def hardware() -> dict[str, Any]:
         "memory_bytes": _bytes("/proc/meminfo", "MemTotal"),
         "system": platform.platform(),
     }
+
+
+def gpu_name(device: str) -> str | None:
+    """Asked in a child, since a process that has started CUDA can't pass it on to a fork."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        name = child.submit(torch.cuda.get_device_name, device)
+        return None if name.exception() else name.result()
 
 
 def versions() -> dict[str, str | None]:

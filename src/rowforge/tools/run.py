@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-import rowforge
-from rowforge.core.accuracy import Reference
 from rowforge.core.errors import CheckFailed
+from rowforge.tools.precision import Task
 from rowforge.tools.sources import Inputs, Source, Workload
 from rowforge.tools.timing import Callers, Timing, Turn, checked_part, rotation, synchronized
 
@@ -46,16 +45,18 @@ class Outcome:
 
 
 def compile_workload(workload: Workload, inputs: Inputs, options: Options) -> Any:
+    return _compile(Task.of(workload, options.precision), inputs, options)
+
+
+def _compile(task: Task, inputs: Inputs, options: Options) -> Any:
     if options.threads:
         torch.set_num_threads(options.threads)  # Eager gets as many.
-    return rowforge.compile(
-        workload.model, inputs, threads=options.threads, precision=options.precision, strict=options.strict
-    )
+    return task.compile(inputs, threads=options.threads, strict=options.strict)
 
 
 def run(source: Source, options: Options, progress: Callable[[str], None]) -> Outcome:
     workload = source.load()
-    inputs = rotation(partial(workload.draw, source.batch))
+    task, inputs = Task.of(workload, options.precision, source.batch), rotation(partial(workload.draw, source.batch))
     threads = options.threads or torch.get_num_threads()
     outcome = Outcome(
         source.name, source.batch or workload.batch, str(workload.device), threads, options.precision, [*workload.notes]
@@ -63,14 +64,14 @@ def run(source: Source, options: Options, progress: Callable[[str], None]) -> Ou
     progress("Compiling")
     start = perf_counter()
     try:
-        fast = compile_workload(workload, inputs[0], options)
+        fast = _compile(task, inputs[0], options)
     except CheckFailed as failure:
         return replace(outcome, reason=str(failure))
     compile_s, plan = perf_counter() - start, fast.explain()
     progress("Checking")
-    verdict = Reference(workload.model, checked_part(inputs), options.precision).judge(fast)
+    verdict = task.reference(checked_part(inputs)).judge(fast)
     progress("Timing")
-    timings = _alternate({"rowforge": fast, "eager": workload.model}, inputs, workload.device)
+    timings = _alternate({"rowforge": fast, "eager": task.model}, inputs, workload.device)
     return replace(
         outcome,
         notes=[*outcome.notes, *plan.notes],

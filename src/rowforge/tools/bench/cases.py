@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from rowforge.tools.sources import Source
 
+PRECISIONS = {"cpu": ("exact", "bf16", "int8"), "cuda": ("exact", "bf16", "fp8")}
+
 
 @dataclass(frozen=True)
 class Case:
@@ -12,6 +14,11 @@ class Case:
     source: Source
     threads: int  # For each call.
     callers: int = 1
+    precision: str = "exact"
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.source.device != "cpu"
 
 
 @dataclass(frozen=True)
@@ -21,3 +28,4 @@ class Method:
     turn_s: float  # How long each contender is timed in a round.
     reuse_caches: bool
     timeout_s: float  # For any one step, such as a compile.
+    build_together: bool = False

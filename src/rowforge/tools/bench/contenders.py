@@ -4,51 +4,22 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-import rowforge
 from rowforge.core.errors import BadInput
+from rowforge.tools.bench import quantizers
+from rowforge.tools.bench.cases import PRECISIONS
+from rowforge.tools.bench.jobs import Contender, Flat, Job, Runner
 from rowforge.tools.machine import usable_cpus
-from rowforge.tools.sources import Inputs
-from rowforge.torch_compat import aot_compile, set_inductor_freezing, tensors_of, tree_flatten, tree_unflatten
-
-
-@dataclass(frozen=True)
-class Job:
-    model: nn.Module
-    inputs: Inputs
-    threads: int  # For each call.
-    callers: int
-    folder: Path  # Empty, and removed after the case.
-
-
-def unchanged(value: Any) -> Any:
-    return value
-
-
-@dataclass(frozen=True)
-class Runner:
-    """Only `call` is timed, so a peer never pays for converting to and from its own types."""
-
-    call: Callable[..., Any]
-    feed: Callable[[Inputs], Inputs] = unchanged
-    read: Callable[[Any], Any] = unchanged
-
-
-@dataclass(frozen=True)
-class Contender:
-    build: Callable[[Job], Runner]
-    needs: tuple[str, ...] = ()  # Modules, without which it is listed as missing.
+from rowforge.torch_compat import aot_compile, set_inductor_freezing, tensors_of
 
 
 def native(job: Job) -> Runner:
-    return Runner(rowforge.compile(job.model, job.inputs))
+    return Runner(job.task.compile(job.inputs))
 
 
 def backend(job: Job, *, freeze: bool) -> Runner:
@@ -65,8 +36,20 @@ def use_inductor(*, freezing: bool) -> None:
 
 def inductor(job: Job, *, freezing: bool = True, **options: Any) -> Runner:
     use_inductor(freezing=freezing)
-    # Random operators draw what eager draws, or no check could pass.
-    return Runner(torch.compile(job.model, dynamic=False, options={"fallback_random": True, **options}))
+    # Random operators draw what eager draws, or no check could pass. CUDA graphs are all that "reduce-overhead" adds.
+    options |= {"fallback_random": True, "triton.cudagraphs": job.device.type == "cuda"}
+    return Runner(torch.compile(job.model, dynamic=False, options=options))
+
+
+def max_autotune(job: Job) -> Runner:
+    return inductor(job, max_autotune=True, cpp_wrapper=job.device.type == "cpu")
+
+
+def torchao(job: Job, compile: Callable[[Job], Runner] = inductor) -> Runner:
+    if job.precision == "fp8":
+        return compile(replace(job, model=quantizers.Float8(job)))
+    flat = Flat(job)
+    return Runner(compile(replace(job, model=quantizers.int8_module(job, flat))).call, tensors_of, flat.read)
 
 
 def zentorch(job: Job) -> Runner:
@@ -74,30 +57,6 @@ def zentorch(job: Job) -> Runner:
     import zentorch  # noqa: F401  (registers the backend)
 
     return Runner(torch.compile(job.model, backend="zentorch", dynamic=False))
-
-
-class Flat(nn.Module):
-    """A model from tensors to tensors, which is all that exported programs take and return."""
-
-    def __init__(self, job: Job) -> None:
-        super().__init__()
-        self.model = job.model
-        self.taken = tree_flatten(job.inputs)
-        self.returned = tree_flatten(job.model(*job.inputs))
-        self.example = tensors_of(job.inputs)
-        self.eval()
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tensors_of(self.model(*self.rebuild(self.taken, tensors)))
-
-    def read(self, outputs: Any) -> Any:
-        return self.rebuild(self.returned, [torch.as_tensor(output) for output in outputs])
-
-    @staticmethod
-    def rebuild(like: tuple[list[Any], Any], tensors: Any) -> Any:
-        leaves, spec = like
-        rest = iter(tensors)
-        return tree_unflatten([next(rest) if isinstance(leaf, Tensor) else leaf for leaf in leaves], spec)
 
 
 def arrays_of(tree: Any) -> list[Any]:
@@ -123,7 +82,7 @@ def openvino(job: Job) -> Runner:
     converted.reshape({index: list(tensor.shape) for index, tensor in enumerate(flat.example)})
     streams = max(1, min(job.callers, usable_cpus() // job.threads))
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # Or it picks bf16 wherever the CPU has it.
+        "INFERENCE_PRECISION_HINT": "bf16" if job.precision == "bf16" else "f32",  # Unasked, it picks for itself.
         "PERFORMANCE_HINT": "LATENCY" if streams == 1 else "THROUGHPUT",
         "NUM_STREAMS": streams,
         "INFERENCE_NUM_THREADS": streams * job.threads,
@@ -151,6 +110,9 @@ def onnx_runtime(job: Job) -> Runner:
     flat, path = Flat(job), job.folder / "model.onnx"
     names = [f"input{index}" for index in range(len(flat.example))]
     torch.onnx.export(flat, flat.example, path, input_names=names, dynamo=True, external_data=True, verbose=False)
+    if job.precision == "int8":
+        feeds = [dict(zip(names, arrays_of(batch), strict=True)) for batch in job.task.calibration]
+        path = quantizers.int8_onnx(path, feeds)
     options = ort.SessionOptions()
     options.intra_op_num_threads = job.threads
     session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -158,18 +120,21 @@ def onnx_runtime(job: Job) -> Runner:
     return Runner(session.run, lambda inputs: (outputs, dict(zip(names, arrays_of(inputs), strict=True))), flat.read)
 
 
+_ONNX = "onnxruntime", "onnx", "onnxscript"
 PEERS = {
     "eager": Contender(lambda job: Runner(job.model)),
     "inductor": Contender(inductor),
-    "max-autotune": Contender(partial(inductor, max_autotune=True, cpp_wrapper=True)),
-    "aotinductor": Contender(aot_inductor),
-    "zentorch": Contender(zentorch, needs=("zentorch",)),
-    "openvino": Contender(openvino, needs=("openvino",)),
-    "onnxruntime": Contender(onnx_runtime, needs=("onnxruntime", "onnx", "onnxscript")),
+    "max-autotune": Contender(max_autotune),
+    "aotinductor": Contender(aot_inductor, gpu=False),
+    "zentorch": Contender(zentorch, ("zentorch",), gpu=False),
+    "openvino": Contender(openvino, ("openvino",), ("bf16",), gpu=False),
+    "onnxruntime": Contender(onnx_runtime, _ONNX, ("int8",), autocasts=False, gpu=False),
+    "torchao": Contender(torchao, ("torchao",), ("int8", "fp8")),
+    "torchao-autotune": Contender(partial(torchao, compile=max_autotune), ("torchao",), ("int8",), gpu=False),
     "torch.compile": Contender(partial(inductor, freezing=False)),
 }
 OURS = {
-    "rowforge": Contender(native),
+    "rowforge": Contender(native, precisions=("bf16", "int8", "fp8")),
     "backend-frozen": Contender(partial(backend, freeze=True)),
     "backend-live": Contender(partial(backend, freeze=False)),
 }
@@ -180,10 +145,18 @@ BASELINES = {"rowforge": "inductor", "backend-frozen": "inductor", "backend-live
 _BACKEND_AND_RIVAL = ("backend-frozen", "backend-live", "torch.compile")
 
 
-def choose(names: str | None, *, backend: bool) -> tuple[str, ...]:
+def choose(names: str | None, device: str, precision: str, *, backend: bool) -> tuple[str, ...]:
     """The contenders in a comma-separated list, or the usual ones."""
-    usual = [name for name in CONTENDERS if name not in _BACKEND_AND_RIVAL]
+    if precision not in (known := PRECISIONS[device]):
+        raise BadInput(f"On {device}, --precision is one of {', '.join(known)}, not {precision!r}.")
+    able = [name for name, contender in CONTENDERS.items() if contender.gpu or device == "cpu"]
+    able = [name for name in able if not name.startswith("torchao") or precision in CONTENDERS[name].precisions]
+    # On a GPU, max-autotune takes minutes to choose the library's products again.
+    unusual = (*_BACKEND_AND_RIVAL, *(() if device == "cpu" else ("max-autotune",)))
+    usual = [name for name in able if name not in unusual]
     chosen = usual if names is None else [name.strip().lower() for name in names.split(",")]
-    if unknown := [name for name in chosen if name not in CONTENDERS]:
-        raise BadInput(f"There is no contender {unknown[0]!r}. Choose from {', '.join(CONTENDERS)}.")
-    return tuple(name for name in CONTENDERS if name in chosen or (backend and name in _BACKEND_AND_RIVAL))
+    if unknown := [name for name in chosen if name not in able]:
+        raise BadInput(
+            f"There is no contender {unknown[0]!r} on {device} at {precision}. Choose from {', '.join(able)}."
+        )
+    return tuple(name for name in able if name in chosen or (backend and name in _BACKEND_AND_RIVAL))

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from rowforge.tools.bench.peak import Probe
+from rowforge.tools.bench.cases import Case
+from rowforge.tools.bench.peak import GpuProbe, Probe
 from rowforge.tools.sources import Inputs, bytes_of
 from rowforge.torch_compat import TorchDispatchMode, tensors_of
 
@@ -43,8 +44,8 @@ def count_work(model: nn.Module, inputs: Inputs) -> Work:
     return Work(products.get_total_flops(), sum(reads.whole.values()), bytes_of((inputs, outputs)) + reads.row_bytes())
 
 
-def measure_floor(work: Work, threads: int) -> Floor:
-    probe = Probe(threads)
+def measure_floor(work: Work, case: Case, threads: int) -> Floor:
+    probe = GpuProbe(str(case.source.device), case.precision) if case.on_gpu else Probe(threads)
     peak, memory = probe.flops_per_s(), probe.memory_bytes_per_s()
     products_ms = 1e3 * work.flops / peak
     traffic_ms = 1e3 * (work.fresh_bytes / memory + work.weight_bytes / probe.bytes_per_s(work.weight_bytes))

@@ -1,29 +1,40 @@
-"""Measures the machine's peak rates of fp32 multiply-adds and of reading. A library's product would understate them."""
+"""Measures the machine's peak rates of multiplying and of reading."""
 
 import ctypes
+import timeit
+from collections.abc import Callable
+from functools import partial
 from time import perf_counter
+from typing import Any
 
 import torch
 from llvmlite import binding, ir
 
-from rowforge.tools.timing import Callers
+from rowforge.cpu.code import F32, I64, Code
+from rowforge.tools.timing import Callers, synchronized
 
 _LOADS, _SUMS_A_LOAD = 6, 2  # Twelve independent sums fill the pipelines and fit in 16 registers.
 _IN_L1, _PAST_CACHES = 2**14, 2**30
 _TRIAL_S, _TRIALS = 0.02, 9
+_SQUARE, _QUEUED = 8192, 4
 
 
 class Probe:
-    """One loop that sums squares: bound by arithmetic over a small buffer, and by reading over a large one."""
+    """One loop that sums squares: bound by arithmetic over a small buffer, and by reading over a large one.
+
+    A library's product would understate a CPU's fp32 peak.
+    """
 
     def __init__(self, threads: int) -> None:
+        from rowforge.cpu.jit import optimize  # Imported before a fork, the back end would keep to one thread.
+
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         features = binding.get_host_cpu_features()
         self._lanes = 16 if features.get("avx512f") else 8
         target = binding.Target.from_default_triple()
         machine = target.create_target_machine(binding.get_host_cpu_name(), features.flatten())
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(str(_emit(self._lanes))), machine)
+        self._engine = binding.create_mcjit_compiler(optimize(_emit(self._lanes), machine), machine)
         self._engine.finalize_object()
         signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
         self._loop = signature(self._engine.get_function_address("sum_squares"))
@@ -60,32 +71,42 @@ class Probe:
 
 def _emit(lanes: int) -> ir.Module:
     """sum_squares(buffer, steps in the buffer, steps to take, sums)"""
-    module, index, vector = ir.Module(), ir.IntType(64), ir.VectorType(ir.FloatType(), lanes)
-    pointer = vector.as_pointer()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [pointer, index, index, pointer]), "sum_squares")
-    multiply_add = ir.Function(module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{lanes}f32")
-    buffer, steps, total, out = function.args
-    entry, loop, done = (function.append_basic_block() for _ in range(3))
-    ir.IRBuilder(entry).branch(loop)
-
-    code = ir.IRBuilder(loop)
-    taken, step = code.phi(index), code.phi(index)
-    sums = [code.phi(vector) for _ in range(_LOADS * _SUMS_A_LOAD)]
-    first = code.gep(buffer, [code.mul(step, index(_LOADS))])
-    values = [code.load(code.gep(first, [index(k)])) for k in range(_LOADS)]
-    updated = [code.call(multiply_add, [values[k // _SUMS_A_LOAD]] * 2 + [sums[k]]) for k in range(len(sums))]
+    code = Code(ir.Module(), "sum_squares", [[F32], I64, I64, [F32]], exported=True)
+    buffer, steps, total, out = code.parameters
+    # Each starts elsewhere, or LLVM would merge them.
+    sums = [code.variable(code.constant(k, F32, lanes)) for k in range(_LOADS * _SUMS_A_LOAD)]
+    step = code.variable(0)
+    with code.loop(0, total):
+        values = [(buffer + step.get() * (_LOADS * lanes) + k * lanes).load(lanes) for k in range(_LOADS)]
+        for k, running in enumerate(sums):
+            value = values[k // _SUMS_A_LOAD]
+            running.set(value.intrinsic("fmuladd", value, running.get()))
+        step.set((step.get() + 1).eq(steps).select(0, step.get() + 1))
     for k, running in enumerate(sums):
-        running.add_incoming(vector([float(k)] * lanes), entry)  # Each starts elsewhere, or LLVM would merge them.
-        running.add_incoming(updated[k], loop)
-    next_taken, next_step = code.add(taken, index(1)), code.add(step, index(1))
-    wrapped = code.select(code.icmp_unsigned("==", next_step, steps), index(0), next_step)
-    for counter, following in ((taken, next_taken), (step, wrapped)):
-        counter.add_incoming(index(0), entry)
-        counter.add_incoming(following, loop)
-    code.cbranch(code.icmp_unsigned("<", next_taken, total), loop, done)
+        (out + k * lanes).store(running.get())
+    code.finish()
+    return code.module
 
-    code = ir.IRBuilder(done)
-    for k, value in enumerate(updated):
-        code.store(value, code.gep(out, [index(k)]))
-    code.ret_void()
-    return module
+
+class GpuProbe:
+    """A large product in bfloat16, or in FP8 if that is the precision, and a large copy."""
+
+    def __init__(self, device: str, precision: str) -> None:
+        self._device, self._fp8 = torch.device(device), precision == "fp8"
+
+    def flops_per_s(self) -> float:
+        dtype = torch.float8_e4m3fn if self._fp8 else torch.bfloat16
+        x, one = torch.randn(_SQUARE, _SQUARE, device=self._device).to(dtype), torch.ones((), device=self._device)
+        scaled = partial(torch.ops.aten._scaled_mm, x, x.T, one, one, None, None, torch.bfloat16, True)
+        return 2 * _SQUARE**3 / self._seconds(scaled if self._fp8 else partial(torch.mm, x, x.T))
+
+    def memory_bytes_per_s(self) -> float:
+        return 2 * _PAST_CACHES / self._seconds(torch.randn(_PAST_CACHES // 4, device=self._device).clone)
+
+    def bytes_per_s(self, size: int) -> float:
+        """Weights come from memory whatever their size, since a call's other data pushes them out of cache."""
+        return self.memory_bytes_per_s()
+
+    def _seconds(self, work: Callable[[], Any]) -> float:
+        queued = synchronized(lambda: [work() for _ in range(_QUEUED)], self._device)
+        return min(timeit.repeat(queued, number=1, repeat=_TRIALS)) / _QUEUED

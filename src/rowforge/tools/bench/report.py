@@ -14,7 +14,8 @@ from rowforge.tools.words import count, figure
 def report(result: Result) -> Group:
     batch = "as printed" if result.batch is None else f"batch {result.batch}"
     callers = f", {result.callers} callers" if result.callers > 1 else ""
-    title = f"{result.source}, {batch}, {count(result.threads, 'thread')}{callers}"
+    place = count(result.threads, "thread") if result.device == "cpu" else result.device
+    title = f"{result.source}, {batch}, {place}{callers}{f', {result.precision}' * (result.precision != 'exact')}"
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1), show_edge=False)
     table.add_column("", no_wrap=True)
     for heading in ("ms", "spread", "p99\nms", "calls/s", "cores", "compile\ns", "held\nMiB", "call\nMiB"):
@@ -25,7 +26,8 @@ def report(result: Result) -> Group:
 
 
 def _label(entry: Entry, result: Result) -> str:
-    return entry.name if entry.threads == result.threads else f"{entry.name} x{entry.threads}"
+    name = entry.name if entry.precision == result.precision else f"{entry.name} {entry.precision}"
+    return name if entry.threads == result.threads else f"{name} x{entry.threads}"
 
 
 def _cells(entry: Entry) -> list[str]:

@@ -14,6 +14,7 @@ from rowforge.tools.timing import Timing
 class Entry:
     name: str
     threads: int
+    precision: str = "exact"  # Finer than the case's, where it has nothing so coarse.
     status: Literal["ok", "wrong", "failed", "missing"] = "ok"  # A wrong one is timed, but compared with no one.
     cause: str | None = None
     error: float | None = None
@@ -41,6 +42,8 @@ class Comparison:
 class Result:
     source: str
     preset: str | None
+    device: str
+    precision: str
     batch: int | None  # None where a dump has no clear batch axis.
     threads: int
     callers: int

@@ -1,8 +1,9 @@
-"""Runs cases. This process builds the model, and stays on one thread so that it can fork the contenders."""
+"""Runs cases. This process builds the model, and stays on one thread and off the GPU so that it can fork contenders."""
 
 import os
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,18 +14,18 @@ from types import SimpleNamespace
 
 import torch
 
-from rowforge.core.accuracy import Reference
-from rowforge.core.errors import Unsupported
+from rowforge.core.errors import RowforgeError, Unsupported
 from rowforge.tools.bench.cases import Case, Method
-from rowforge.tools.bench.contenders import CONTENDERS, PEERS, Job
-from rowforge.tools.bench.floor import Floor, count_work, measure_floor
+from rowforge.tools.bench.contenders import CONTENDERS, PEERS
+from rowforge.tools.bench.floor import Floor, measure_floor
 from rowforge.tools.bench.process import Failed, Remote
 from rowforge.tools.bench.results import Entry, Result, compare, floor_multiples
+from rowforge.tools.bench.trial import Trial
 from rowforge.tools.bench.worker import Worker
 from rowforge.tools.machine import available_bytes, background_cores, usable_cpus
 from rowforge.tools.memory import within_memory
-from rowforge.tools.sources import Inputs, Workload
-from rowforge.tools.timing import Timing, Turn, checked_part, rotation
+from rowforge.tools.sources import Workload
+from rowforge.tools.timing import Timing, Turn
 from rowforge.tools.words import size
 from rowforge.torch_compat import import_tracer
 
@@ -38,7 +39,8 @@ def run_cases(cases: Sequence[Case], method: Method, progress: Progress) -> Gene
     """
     if not hasattr(os, "fork"):
         raise Unsupported("bench forks its contenders, which this system can't do.")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Tracing would start CUDA, which doesn't survive a fork either.
+    # CUDA doesn't survive a fork either. Tracing would start it, as would asking its driver whether there is a GPU.
+    os.environ |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"} if cases[0].on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
     torch.set_num_threads(1)
     import_tracer()  # Once, and in no one's compile time.
     with tempfile.TemporaryDirectory(prefix="rowforge-bench-") as folder:
@@ -46,7 +48,7 @@ def run_cases(cases: Sequence[Case], method: Method, progress: Progress) -> Gene
             workload = None  # Frees the last model before the next is allocated.
             for number, case in group:
                 say = partial(progress, f"[{number}/{len(cases)}]")
-                if workload is None:
+                if workload is None and not case.on_gpu:
                     say(f"loading {case.source.name}")
                     with within_memory():
                         workload = case.source.load()
@@ -67,21 +69,21 @@ def _outclassed(seat: _Seat, seats: list[_Seat]) -> bool:
 
 
 class _Contest:
-    def __init__(self, case: Case, workload: Workload, method: Method, folder: Path, say: Progress) -> None:
+    def __init__(self, case: Case, workload: Workload | None, method: Method, folder: Path, say: Progress) -> None:
+        """Without a `workload`, each contender loads its own."""
         self._case, self._workload, self._method, self._folder, self._say = case, workload, method, folder, say
-        self._notes = list(workload.notes)
+        self._notes: list[str] = []
         self._cores = min(usable_cpus(), case.threads * case.callers)
         say("drawing inputs and computing the reference")
-        with within_memory():
-            self._rotation: list[Inputs] = rotation(partial(workload.draw, case.source.batch))
-            self._reference = Reference(workload.model, checked_part(self._rotation))
-            _ = self._reference.exact  # Computed here, once, and not in every fork.
+        self._trial = Trial.of(case, workload) if workload else None
+        self._facts = self._trial.facts if self._trial else None
 
     def run(self) -> Result:
         case = self._case
         with ExitStack() as self._cleanup:
             floor = self._floor()
-            seats = [self._seat(name, threads) for name in self._method.contenders for threads in self._threads(name)]
+            seats = self._seats()
+            floor = floor if self._trial else self._floor()  # Only now is the work known.
             background = background_cores()
             for number in range(self._method.rounds):
                 self._say(f"round {number + 1} of {self._method.rounds}")
@@ -95,11 +97,13 @@ class _Contest:
         return Result(
             source=case.source.name,
             preset=case.source.preset,
-            batch=case.source.batch or self._workload.batch,
+            device=str(case.source.device),
+            precision=case.precision,
+            batch=self._facts.batch if self._facts else case.source.batch,
             threads=case.threads,
             callers=case.callers,
-            rotation=len(self._rotation),
-            notes=tuple(self._notes),
+            rotation=self._facts.rotation if self._facts else 0,
+            notes=(*(self._facts.notes if self._facts else ()), *self._notes),
             floor=floor,
             contenders=entries,
             comparisons=list(compare(entries)),
@@ -113,36 +117,60 @@ class _Contest:
         return sorted({case.threads, share}, reverse=True) if name in PEERS and case.callers > 1 else [case.threads]
 
     def _floor(self) -> Floor | None:
+        if not self._facts:
+            return None
         self._say("measuring the floor")
-        work = count_work(self._workload.model, self._rotation[0])
         try:
             with closing(self._fork(partial(SimpleNamespace, measure=measure_floor), self._scratch())) as remote:
-                return remote.call("measure", work, self._cores)
+                return remote.call("measure", self._facts.work, self._case, self._cores)
         except Failed as failure:
             self._notes.append(f"The floor could not be measured: {failure}")
             return None
 
+    def _seats(self) -> list[_Seat]:
+        unbuilt = (self._seat(name, threads) for name in self._method.contenders for threads in self._threads(name))
+        if not self._method.build_together:
+            return [self._prepare(self._build(seat)) for seat in unbuilt]
+        seats = list(unbuilt)  # All are forked before there is a second thread.
+        builders = ThreadPoolExecutor(len(seats))
+        try:
+            return list(map(self._prepare, list(builders.map(self._build, seats))))
+        finally:
+            builders.shutdown(wait=False)  # An interrupt ends the processes that they wait for.
+
     def _seat(self, name: str, threads: int) -> _Seat:
-        contender, entry = CONTENDERS[name], Entry(name, threads)
+        contender = CONTENDERS[name]
+        entry = Entry(name, threads, contender.runs_at(self._case.precision))
         if absent := [module for module in contender.needs if not find_spec(module)]:
             return _Seat(replace(entry, status="missing", cause=f"{absent[0]} is not installed (see rowforge[bench])"))
         free = available_bytes()
-        if free is not None and free < 2 * self._workload.weight_bytes:
+        if self._workload and free is not None and free < 2 * self._workload.weight_bytes:
             cause = f"only {size(free)} of memory is left to build it in; pass fewer --contenders"
             return _Seat(replace(entry, status="failed", cause=cause))
 
         self._say(f"building {name}")
         cache = None if self._method.reuse_caches else self._folder / name
-        cold = cache is not None and not cache.exists()
-        job = Job(self._workload.model, self._rotation[0], threads, self._case.callers, self._scratch())
-        remote = self._fork(partial(Worker, contender, job, self._rotation, self._reference, cache), job.folder)
-        seat = _Seat(entry, self._cleanup.enter_context(closing(remote)))
+        cold = cache is not None and not cache.exists() and not self._method.build_together
+        scratch = self._scratch()
+        remote = self._fork(partial(Worker, contender, self._case, self._trial, threads, scratch, cache), scratch)
+        return _Seat(replace(entry, cold=cold), self._cleanup.enter_context(closing(remote)))
+
+    def _build(self, seat: _Seat) -> _Seat:
         with self._recording_failure(seat):
-            compile_s, verdict, memory = remote.call("build"), remote.call("check"), remote.call("weigh")
-            remote.call("warm_up")
-            seat.entry = replace(entry, compile_s=compile_s, cold=cold, error=verdict.error, memory=memory)
-            if not verdict.passed:
-                seat.entry = replace(seat.entry, status="wrong", cause=verdict.reason)
+            if seat.remote:
+                if isinstance(facts := seat.remote.call("load"), RowforgeError):
+                    raise facts
+                self._facts, seat.entry = facts, replace(seat.entry, compile_s=seat.remote.call("build"))
+        return seat
+
+    def _prepare(self, seat: _Seat) -> _Seat:
+        with self._recording_failure(seat):
+            if seat.remote:
+                verdict, memory = seat.remote.call("check"), seat.remote.call("weigh")
+                seat.remote.call("warm_up")
+                seat.entry = replace(seat.entry, error=verdict.error, memory=memory)
+                if not verdict.passed:
+                    seat.entry = replace(seat.entry, status="wrong", cause=verdict.reason)
         return seat
 
     def _note_crowding(self, background: float) -> None:

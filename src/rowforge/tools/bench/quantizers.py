@@ -1,0 +1,92 @@
+"""The peers' own ways to int8 and FP8, each with its default recipe."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from llvmlite import binding
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from rowforge.tools.bench.jobs import Flat, Job
+from rowforge.torch_compat import tensors_of
+
+_SMALLEST_FP8, _FP8_ALIGNED = 512, 16  # Smaller layers get slower.
+
+
+def _saturates() -> bool:
+    """Without VNNI, the peers add pairs of products in 16 bits, and are right only if one factor has seven."""
+    return not any(binding.get_host_cpu_features().get(name) for name in ("avx512vnni", "avxvnni"))
+
+
+def int8_module(job: Job, flat: Flat) -> nn.Module:
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+    recipe = x86.get_default_x86_inductor_quantization_config(reduce_range=_saturates())
+    quantizer = x86.X86InductorQuantizer().set_global(recipe)
+    observed = prepare_pt2e(torch.export.export(flat, flat.example).module(), quantizer)
+    for batch in job.task.calibration:
+        observed(*tensors_of(batch))
+    return convert_pt2e(observed)
+
+
+def int8_onnx(path: Path, calibration: Iterable[dict[str, Any]]) -> Path:
+    from onnxruntime.quantization import QuantType, quantize_static
+
+    feeds, quantized = iter(calibration), path.with_stem("int8")
+    quantize_static(
+        path,
+        quantized,
+        SimpleNamespace(get_next=lambda: next(feeds, None)),
+        op_types_to_quantize=["Gemm", "MatMul"],
+        per_channel=True,
+        reduce_range=_saturates(),
+        activation_type=QuantType.QUInt8,
+        use_external_data_format=True,
+    )
+    return quantized
+
+
+class Float8(nn.Module):
+    """torchao's FP8 with a scale for each row. By itself it finds only `nn.Linear`, and doesn't follow autocast."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+        with _LinearWeights() as found:
+            job.model(*job.inputs)
+        for module in job.model.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if id(weight) in found.ids and all(n >= _SMALLEST_FP8 and not n % _FP8_ALIGNED for n in weight.shape):
+                    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+                    layer.weight = nn.Parameter(weight.bfloat16(), requires_grad=False)
+                    quantize_(layer, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
+                    setattr(module, name, layer.weight)
+        self.model = job.model
+
+    def forward(self, *inputs: Any) -> Any:
+        with _AsAutocastWould():
+            return self.model(*inputs)
+
+
+class _LinearWeights(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and torch.is_autocast_enabled(args[0].device.type):
+            self.ids.update(map(id, args[1:2]))
+        return func(*args, **kwargs or {})
+
+
+class _AsAutocastWould(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and len(args) > 1 and args[1].dtype is torch.bfloat16:
+            args = [x if x is None or x.dtype is torch.bfloat16 else x.bfloat16() for x in args]
+        return func(*args, **kwargs or {})
