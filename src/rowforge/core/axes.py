@@ -100,8 +100,8 @@ def _layer_norm(node: fx.Node, x: fx.Node, shape: list[int], *others: Any) -> Ca
     return [(x, _except(x, range(-len(shape), 0))), *_whole(*others)]
 
 
-@_rule(aten.linear)
-def _linear(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> Carried:
+@_rule(aten.linear, ops.integer_linear, ops.quantized_linear)
+def _linear(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None = None) -> Carried:
     return [(x, _except(x, [-1])), *_whole(weight, bias)]
 
 

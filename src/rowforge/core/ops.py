@@ -1,6 +1,5 @@
 """rowforge's own operators, each defined in plain PyTorch so that a graph runs eagerly after every pass."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 

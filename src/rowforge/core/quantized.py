@@ -31,7 +31,7 @@ def _is_zero(zero: Any) -> bool:
     return not isinstance(zero, Tensor) and not zero
 
 
-def _along(axis: int, x: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
+def _along(axis: int, x: Tensor, *vectors: Tensor | None) -> list[Any]:
     return [None if v is None else v.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) for v in vectors]
 
 

@@ -130,8 +130,9 @@ def _narrow_table(table: fx.Node, name: str, dtype: torch.dtype) -> None:
     table.meta["val"] = value(table).to(dtype)
     for node in list(table.users):
         with graph.inserting_before(node):
-            weighs = node.args[3] if node.target is ops.bag else None
-            rest = [_cast(x, computed) if weighs and x is weighs else x for x in node.args[1:]]
+            rest: list[Any] = list(node.args[1:])
+            if node.target is ops.bag and rest[2]:
+                rest[2] = _cast(rest[2], computed)  # The weights of the ids.
             y = call(graph, node.target, _cast(table, computed), *rest, **node.kwargs)  # type: ignore[arg-type]
             if dtype is torch.int8:
                 y = call(graph, aten.mul.Tensor, y, _scales(graph, name, table))
