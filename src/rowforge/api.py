@@ -1,6 +1,7 @@
 """`rowforge.compile` and `rowforge.load`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from rowforge.devices import Compiler
 from rowforge.runtime import saved
 from rowforge.runtime.memory import Snapshots
 from rowforge.runtime.model import CompiledModel, by_position
+from rowforge.runtime.requests_option import resolve
 from rowforge.runtime.structure import has_dict, reverse_dicts
 
 
@@ -22,6 +24,7 @@ def compile(
     *,
     example_kwargs: dict[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    shared: Any = None,
     precision: str = "exact",
     threads: int | None = None,
     strict: bool = False,
@@ -33,6 +36,8 @@ def compile(
         example_inputs: The positional arguments of one call. Tuples, lists and dicts may nest in them.
         example_kwargs: Its keyword arguments.
         dynamic_shapes: As in `torch.export`, where the batch axes that are inferred aren't enough.
+        shared: The inputs that belong to the request, each a position, a name, a dict key, or (position, columns) of
+            a packed matrix. The example has them repeated on every row.
         precision: "exact", or on a GPU "fp8", which is held to a quarter of each output's largest value.
         threads: The most that a call may use. By default, `torch.get_num_threads()` at the time of the call.
         strict: Makes it an error if any operator is left to ATen.
@@ -51,13 +56,16 @@ def compile(
     ordered = has_dict(example) and not reference.gives_the_same(reverse_dicts(example))
     with Snapshots(model.state_dict(keep_vars=True).values() if copy_tables else ()) as snapshots:
         captured = capture(model, example_inputs, kwargs, reference.eager[0], dynamic_shapes, ordered=ordered)
+        captured = replace(
+            captured, shared=resolve(shared, captured, captured.structure.flatten(example_inputs, kwargs))
+        )
         fast = CompiledModel(captured, compiler.stage, snapshots.take, copy_tables=copy_tables, precision=precision)
     if strict and (fallbacks := fast.explain().fallback_ops):
         reasons = "\n".join(f"  {fallback.op} ({fallback.node}): {fallback.reason}" for fallback in fallbacks)
         raise Unsupported(f"strict=True, but ATen would run these operators:\n{reasons}")
     verdict = reference.screen(by_position(fast, list(kwargs)))
     if verdict.wrong:
-        raise CheckFailed(f"The compiled model disagrees with PyTorch on the example: {verdict.reason}.")
+        raise CheckFailed(f"The compiled model disagrees with PyTorch on the example: {verdict.reason}.", fast)
     if not verdict.passed:
         fast.note(f"The check on the example shows nothing, because {verdict.reason}. Run check() on real data.")
     return fast

@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx
 
 from rowforge.core.graph import inputs, is_tensor, outputs, sizes
+from rowforge.rewrites.requests import Shared
 from rowforge.runtime.sizes import Sizes
 from rowforge.runtime.structure import Structure
 from rowforge.torch_compat import TreeSpec
@@ -32,3 +33,4 @@ class Captured:
     weights: dict[str, Any]
     state: tuple[str, ...]  # The weights that a state_dict has.
     notes: tuple[str, ...] = ()
+    shared: Shared | None = None

@@ -15,13 +15,15 @@ from rowforge.core.accuracy import Reference, Verdict
 from rowforge.core.errors import BadArgument, BadInput, CheckFailed
 from rowforge.core.graph import family, is_tensor, value, weights
 from rowforge.rewrites import simplify
+from rowforge.rewrites.requests import savings, share_requests
 from rowforge.runtime import saved
 from rowforge.runtime.captured import Captured
 from rowforge.runtime.executable import Executable, Staged
 from rowforge.runtime.memory import snapshot
 from rowforge.runtime.plan import Plan
+from rowforge.runtime.requests import Requests
 from rowforge.runtime.sizes import complaint
-from rowforge.torch_compat import tree_unflatten
+from rowforge.torch_compat import tree_map_only, tree_unflatten
 
 aten = torch.ops.aten
 
@@ -50,10 +52,17 @@ class CompiledModel:
         self._captured = replace(captured, weights={})
         self._flatten = captured.structure.flatten
         graphs = [simplify(variant.graph) for variant in captured.variants]
+        sizes = [variant.sizes for variant in captured.variants]
+        self._requests = captured.shared and Requests(captured.shared, captured.structure.labels)
+        if self._requests:
+            fixed = {name: x for name, x in captured.weights.items() if name not in captured.state}
+            graphs = [simplify(share_requests(graph, self._requests.shared, fixed)) for graph in graphs]
+            sizes = list(map(self._requests.sizes, sizes))
+        self._sharing_notes = [savings(graphs[0])] if self._requests else []
         self._executables = [Executable(stage(graph)) for graph in graphs]
         self._routes = [
-            (variant.sizes.misfit, executable, None if variant.returns.is_leaf() else variant.returns)
-            for variant, executable in zip(captured.variants, self._executables, strict=True)
+            (fitting.misfit, executable, None if variant.returns.is_leaf() else variant.returns)
+            for variant, fitting, executable in zip(captured.variants, sizes, self._executables, strict=True)
         ]
         self._borrowed = set() if copy_tables else _tables(graphs)
         self._parked = _only_cast_on_a_gpu(graphs)
@@ -62,6 +71,15 @@ class CompiledModel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self._flatten(args, kwargs)
+        return self._run(self._requests.arrange(tensors) if self._requests else tensors)
+
+    def grouped(self, request_of_each_row: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """Scores several requests at once. Shared inputs have a row for each, and the rows may come in any order."""
+        if not self._requests:
+            raise BadArgument("grouped() needs a model that was compiled with shared=.")
+        return self._run(self._requests.grouped(request_of_each_row, self._flatten(args, kwargs)))
+
+    def _run(self, tensors: list[Tensor]) -> Any:
         for misfit, executable, returns in self._routes:
             if misfit(tensors) is None:
                 results = executable.run(self._state.constants[executable], *tensors)
@@ -69,21 +87,24 @@ class CompiledModel:
         misfits = [misfit(tensors) for misfit, _, _ in self._routes]
         # A variant for a special size is the one that the caller meant only if the first axis is right for it.
         nearest = max(filter(None, misfits), key=lambda misfit: misfit[0][1] or (0, 0))
-        problem = complaint(nearest, self._captured.structure.labels, tensors)
+        problem = complaint(nearest, (self._requests or self._captured.structure).labels, tensors)
         raise BadArgument(" ".join([problem, *(note for note in self._captured.notes if "size" in note)]))
 
     def explain(self) -> Plan:
         """How the model runs: print it. Its `fallback_ops` are what ATen still runs, each with the reason."""
         pairs = zip(self._executables, self._captured.variants, strict=True)
         plans = [executable.plan for executable, variant in pairs if not variant.empty]
-        return Plan.of(plans or [self._executables[0].plan], self._captured.notes)
+        notes = [*self._captured.notes, *self._sharing_notes]
+        return Plan.of(plans or [self._executables[0].plan], notes)
 
     def check(self, model: Callable[..., Any], batches: Iterable[tuple[Any, ...]]) -> Verdict:
         """Compares with eager PyTorch on `batches`, each a tuple of arguments, and raises CheckFailed unless it agrees.
 
-        The values of any keyword arguments come last in each tuple, in the example's order.
+        The values of any keyword arguments come last in each tuple, in the example's order. Shared inputs may have one
+        row, or be on every row.
         """
         names = list(self._captured.structure.kwargs)
+        batches = (self._repeated(batch, names) if isinstance(batch, tuple | list) else batch for batch in batches)
         verdict = Reference(by_position(model, names), batches, self.precision).judge(by_position(self, names))
         if not verdict.passed:
             raise CheckFailed(f"The check {'failed' if verdict.wrong else 'shows nothing'}: {verdict.reason}.")
@@ -114,6 +135,13 @@ class CompiledModel:
 
     def note(self, text: str) -> None:
         self._captured = replace(self._captured, notes=(*self._captured.notes, text))
+
+    def _repeated(self, batch: tuple[Any, ...], keywords: list[str]) -> Any:
+        if not self._requests:
+            return batch
+        given = by_position(lambda *args, **kwargs: self._flatten(args, kwargs), keywords)(*batch)
+        repeated = dict(zip(map(id, given), self._requests.repeated(given), strict=True))
+        return tree_map_only(Tensor, lambda x: repeated[id(x)], batch)
 
     def _own(self, tensors: Mapping[str, Any], take: Callable[[Tensor], Tensor]) -> dict[str, Any]:
         def keep(name: str, x: Any) -> Any:

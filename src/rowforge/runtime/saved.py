@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from rowforge.core.errors import BadInput, Unsupported
 from rowforge.core.graph import call, prune, value
 from rowforge.core.graph import weights as graph_weights
+from rowforge.rewrites.requests import Bags, Shared
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.files import replacing
 from rowforge.runtime.sizes import Sizes, evaluate, is_symbol
@@ -21,7 +22,7 @@ from rowforge.runtime.structure import Structure
 from rowforge.runtime.terms import decode, decode_operator, encode, encode_operator
 from rowforge.torch_compat import symbolic_mode, tree_flatten, tree_unflatten
 
-VERSION = 1
+VERSION = 2
 
 
 class _NoGpu(Unsupported):
@@ -38,6 +39,7 @@ def write(path: Path, captured: Captured, features: Any) -> None:
         "variants": list(map(_encode_variant, captured.variants)),
         "state": captured.state,
         "notes": captured.notes,
+        "shared": captured.shared and asdict(captured.shared),
         "gpus": {
             node.meta["weight"]: value(node).device.index
             for variant in captured.variants
@@ -71,7 +73,7 @@ def read(path: Path) -> tuple[Captured, Any]:
         raise BadInput(f"{path} is cut off, damaged, or not a .rowforge file: {error}.") from error
     if "rowforge" not in metadata:
         raise BadInput(f"{path} has weights but no model. It wasn't written by rowforge's save().")
-    if metadata["rowforge"] != str(VERSION):
+    if metadata["rowforge"] not in map(str, range(1, VERSION + 1)):
         raise BadInput(f"{path} has format version {metadata['rowforge']}, and this is {VERSION}. Upgrade rowforge.")
     try:
         return _decode_model(json.loads(metadata["model"]), weights), json.loads(metadata["features"])
@@ -113,7 +115,15 @@ def _decode_model(model: dict[str, Any], weights: dict[str, Tensor]) -> Captured
         sizes = Sizes(tuple(map(tuple, stored["shapes"])), tuple(stored["conditions"]), hints)
         graph = _decode_graph(stored["graph"], structure, sizes, weights)
         variants.append(Variant(sizes, graph, tree_flatten(decode(stored["returns"]))[1]))
-    return Captured(structure, tuple(variants), weights, tuple(model["state"]), tuple(model["notes"]))
+    shared = _decode_shared(**model["shared"]) if model.get("shared") else None
+    return Captured(structure, tuple(variants), weights, tuple(model["state"]), tuple(model["notes"]), shared)
+
+
+def _decode_shared(rows: Any, inputs: Any, columns: Any, bags: Any) -> Shared:
+    packed = tuple((at, tuple(chosen)) for at, chosen in columns)
+    return Shared(
+        tuple(rows), tuple(inputs), packed, tuple(Bags(b["offsets"], tuple(b["flat"]), b["closed"]) for b in bags)
+    )
 
 
 def _decode_graph(stored: list[Any], structure: Structure, sizes: Sizes, weights: dict[str, Tensor]) -> fx.Graph:
