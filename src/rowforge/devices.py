@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import torch
 from torch import fx
 
+from rowforge.core.accuracy import BOUNDS
 from rowforge.core.errors import BadInput, Unsupported
 from rowforge.core.graph import is_tensor, value
 from rowforge.cpu.kernel import Cpu
@@ -24,8 +25,8 @@ class Compiler:
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        if self.precision not in ("exact", "fp8"):
-            raise Unsupported(f'There is no precision {self.precision!r}. There are "exact" and, on a GPU, "fp8".')
+        if self.precision not in ("exact", *BOUNDS):
+            raise Unsupported(f"There is no precision {self.precision!r}. There are: exact, {', '.join(BOUNDS)}.")
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
             raise BadInput(f"threads has to be a whole number from 1 up, not {self.threads!r}.")
 

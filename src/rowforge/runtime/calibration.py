@@ -37,7 +37,10 @@ class Calibration:
         results, rows = [], 0
         for number, (graph, given) in enumerate(calls):
             _refuse_non_finite(number, graph, given)
-            outputs = _run(self._surveyed(graph), tensors, given)
+            try:
+                outputs = _run(self._surveyed(graph), tensors, given)
+            except (IndexError, RuntimeError) as error:
+                raise BadInput(f"The model fails on calibration batch {number}: {error}") from error
             if not all(x.isfinite().all() for x in outputs):
                 raise BadInput(f"The model's own result on calibration batch {number} isn't finite.")
             if rows < _TRIAL_ROWS:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx
 
 from rowforge.core.graph import inputs, is_tensor, outputs, sizes
+from rowforge.rewrites.precision import Choice
 from rowforge.rewrites.requests import Shared
 from rowforge.runtime.sizes import Sizes
 from rowforge.runtime.structure import Structure
@@ -34,3 +35,5 @@ class Captured:
     state: tuple[str, ...]  # The weights that a state_dict has.
     notes: tuple[str, ...] = ()
     shared: Shared | None = None
+    precision: str = "exact"
+    layers: Choice | None = None  # None until they are chosen. From then on, `weights` has the chosen tables narrow.

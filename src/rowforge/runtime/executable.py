@@ -9,8 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.core.errors import Overlap
-from rowforge.core.graph import derived_from, inputs, mutates, outputs, view_chain, weights
+from rowforge.core.errors import BadInput, Overlap
+from rowforge.core.graph import (
+    derived_from,
+    inputs,
+    is_static,
+    is_tensor,
+    mutates,
+    outputs,
+    sizes,
+    value,
+    view_chain,
+    weights,
+)
 from rowforge.core.layouts import laid_out
 from rowforge.runtime.plan import Plan
 from rowforge.torch_compat import without_autocast
@@ -45,7 +56,7 @@ class Executable:
         def evaluate() -> None:
             for node in self._folded:
                 if node.op == "placeholder":
-                    values[node] = tensors[node.meta["weight"]]
+                    values[node] = _as_compiled(node, tensors)
                     continue
                 key = node.target, repr(fx.map_arg((node.args, node.kwargs), lambda x: f"@{id(values[x])}"))
                 if key not in memo:
@@ -55,6 +66,15 @@ class Executable:
 
         _plainly(evaluate)()
         return tuple(values[node] for node in self._kept)
+
+
+def _as_compiled(node: fx.Node, tensors: Mapping[str, Any]) -> Any:
+    """Native code takes a weight's size on trust, and the weight may come from a damaged file."""
+    found = tensors.get(name := node.meta["weight"])
+    expected = is_tensor(node) and is_static(sizes(node)) and (value(node).dtype, sizes(node))
+    if expected and (found is None or (found.dtype, found.shape) != expected):
+        raise BadInput(f"The model is damaged: its weight {name} has to be {expected[0]} {list(expected[1])}.")
+    return found
 
 
 def _plainly(function: Callable[..., Any]) -> Callable[..., Any]:

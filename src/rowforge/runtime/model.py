@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.core import ops
-from rowforge.core.accuracy import Reference, Verdict
+from rowforge.core.accuracy import Inputs, Reference, Verdict
 from rowforge.core.errors import BadArgument, BadInput, CheckFailed
 from rowforge.core.graph import family, is_tensor, value, weights
 from rowforge.rewrites import simplify
+from rowforge.rewrites.precision import narrowed, tables
 from rowforge.rewrites.requests import savings, share_requests
 from rowforge.runtime import saved
+from rowforge.runtime.calibration import Call
 from rowforge.runtime.captured import Captured
 from rowforge.runtime.executable import Executable, Staged
 from rowforge.runtime.memory import snapshot
 from rowforge.runtime.plan import Plan
+from rowforge.runtime.precision import Narrowing, check_calibration, choose, renew
 from rowforge.runtime.requests import Requests
 from rowforge.runtime.sizes import complaint
 from rowforge.torch_compat import tree_map_only, tree_unflatten
@@ -45,10 +47,10 @@ class CompiledModel:
         *,
         copy_tables: bool = True,
         features: Any = None,
-        precision: str = "exact",
+        calibration: Iterable[Inputs] = (),
     ) -> None:
         """`take` makes a captured weight this model's own."""
-        self.features, self.precision = features, precision
+        self.features, self.precision = features, captured.precision
         self._captured = replace(captured, weights={})
         self._flatten = captured.structure.flatten
         graphs = [simplify(variant.graph) for variant in captured.variants]
@@ -59,15 +61,22 @@ class CompiledModel:
             graphs = [simplify(share_requests(graph, self._requests.shared, fixed)) for graph in graphs]
             sizes = list(map(self._requests.sizes, sizes))
         self._sharing_notes = [savings(graphs[0])] if self._requests else []
+        self._plain = [(fitting.misfit, graph) for fitting, graph in zip(sizes, graphs, strict=True)]
+        self._borrowed = set() if copy_tables else tables(graphs)
+        narrow = Narrowing(captured.layers or {}, {})
+        if captured.layers is None:
+            own = tables(graphs).intersection(captured.state) - self._borrowed
+            narrow = choose(self.precision, graphs, captured.weights, own, self._calls(calibration))
+        self._captured = replace(self._captured, layers=narrow.layers, notes=(*captured.notes, *narrow.notes))
+        graphs = [narrowed(graph, narrow.layers) for graph in graphs]
         self._executables = [Executable(stage(graph)) for graph in graphs]
         self._routes = [
             (fitting.misfit, executable, None if variant.returns.is_leaf() else variant.returns)
             for variant, fitting, executable in zip(captured.variants, sizes, self._executables, strict=True)
         ]
-        self._borrowed = set() if copy_tables else _tables(graphs)
         self._parked = _only_cast_on_a_gpu(graphs)
         self._refreshing = threading.Lock()
-        self._state = self._bind(self._own(captured.weights, take))
+        self._state = self._bind(self._own(captured.weights, take, narrow.weights))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self._flatten(args, kwargs)
@@ -84,11 +93,14 @@ class CompiledModel:
             if misfit(tensors) is None:
                 results = executable.run(self._state.constants[executable], *tensors)
                 return results[0] if returns is None else tree_unflatten(results, returns)
-        misfits = [misfit(tensors) for misfit, _, _ in self._routes]
+        raise self._complaint(tensors)
+
+    def _complaint(self, tensors: list[Tensor]) -> BadArgument:
+        misfits = [misfit(tensors) for misfit, _ in self._plain]
         # A variant for a special size is the one that the caller meant only if the first axis is right for it.
         nearest = max(filter(None, misfits), key=lambda misfit: misfit[0][1] or (0, 0))
         problem = complaint(nearest, (self._requests or self._captured.structure).labels, tensors)
-        raise BadArgument(" ".join([problem, *(note for note in self._captured.notes if "size" in note)]))
+        return BadArgument(" ".join([problem, *(note for note in self._captured.notes if "size" in note)]))
 
     def explain(self) -> Plan:
         """How the model runs: print it. Its `fallback_ops` are what ATen still runs, each with the reason."""
@@ -103,30 +115,38 @@ class CompiledModel:
         The values of any keyword arguments come last in each tuple, in the example's order. Shared inputs may have one
         row, or be on every row.
         """
-        names = list(self._captured.structure.kwargs)
-        batches = (self._repeated(batch, names) if isinstance(batch, tuple | list) else batch for batch in batches)
-        verdict = Reference(by_position(model, names), batches, self.precision).judge(by_position(self, names))
+        verdict = self.reference(model, batches).judge(by_position(self, list(self._captured.structure.kwargs)))
         if not verdict.passed:
             raise CheckFailed(f"The check {'failed' if verdict.wrong else 'shows nothing'}: {verdict.reason}.")
         return verdict
 
-    def refresh(self, state_dict: Mapping[str, Tensor]) -> None:
+    def reference(self, model: Callable[..., Any], batches: Iterable[Inputs]) -> Reference:
+        """What `check` compares with."""
+        names = list(self._captured.structure.kwargs)
+        batches = (self._repeated(batch) if isinstance(batch, tuple | list) else batch for batch in batches)
+        return Reference(by_position(model, names), batches, self.precision)
+
+    def refresh(self, state_dict: Mapping[str, Tensor], calibration: Iterable[Inputs] | None = None) -> None:
         """Swaps in new weights without compiling. A call in flight sees the old ones or the new, never a mix."""
+        check_calibration(self.precision, calibration)
         if not isinstance(state_dict, Mapping):
             raise BadInput(f"refresh takes a state_dict, not a {type(state_dict).__name__}: pass model.state_dict().")
         with self._refreshing:
             current = self._state.weights
+            dtypes = {x.meta["weight"]: value(x).dtype for _, g in self._plain for x in weights(g) if is_tensor(x)}
             for name in self._captured.state:
                 new, old = state_dict.get(name), current[name]
                 if not isinstance(new, Tensor):
                     raise BadInput(f"The state_dict has no tensor {name}. The weights are as they were.")
-                if (new.shape, new.dtype) != (old.shape, old.dtype):
+                if (new.shape, new.dtype) != (old.shape, dtype := dtypes.get(name, old.dtype)):
                     raise BadInput(
                         f"{name} is {new.dtype} {list(new.shape)} in the state_dict, but the model was compiled for "
-                        f"{old.dtype} {list(old.shape)}. The weights are as they were."
+                        f"{dtype} {list(old.shape)}. The weights are as they were."
                     )
             fresh = {name: state_dict[name].to(current[name].device) for name in self._captured.state}
-            self._state = self._bind(current | self._own(fresh, snapshot))
+            layers = self._captured.layers or {}
+            narrow = renew(self.precision, layers, current | fresh, self._calls(calibration or ()))
+            self._state = self._bind(current | self._own(fresh, snapshot, narrow))
 
     def save(self, path: str | os.PathLike[str], features: Any = None) -> None:
         """Writes a `.rowforge` file, whole or not at all. `features` is any JSON value, which `load` gives back."""
@@ -136,21 +156,39 @@ class CompiledModel:
     def note(self, text: str) -> None:
         self._captured = replace(self._captured, notes=(*self._captured.notes, text))
 
-    def _repeated(self, batch: tuple[Any, ...], keywords: list[str]) -> Any:
+    def _tensors(self, batch: Inputs) -> list[Tensor]:
+        keywords = list(self._captured.structure.kwargs)
+        return by_position(lambda *args, **kwargs: self._flatten(args, kwargs), keywords)(*batch)
+
+    def _repeated(self, batch: Inputs) -> Any:
         if not self._requests:
             return batch
-        given = by_position(lambda *args, **kwargs: self._flatten(args, kwargs), keywords)(*batch)
+        given = self._tensors(batch)
         repeated = dict(zip(map(id, given), self._requests.repeated(given), strict=True))
         return tree_map_only(Tensor, lambda x: repeated[id(x)], batch)
 
-    def _own(self, tensors: Mapping[str, Any], take: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    def _calls(self, calibration: Iterable[Inputs]) -> Iterator[Call]:
+        for number, batch in enumerate(calibration):
+            if not isinstance(batch, tuple | list):
+                raise BadInput(f"Each calibration batch is a tuple of arguments, not a {type(batch).__name__}.")
+            try:
+                tensors = self._requests.arrange(self._tensors(batch)) if self._requests else self._tensors(batch)
+                if not (fitting := [graph for misfit, graph in self._plain if misfit(tensors) is None]):
+                    raise self._complaint(tensors)
+            except BadArgument as error:
+                raise BadInput(f"In calibration batch {number}: {error}") from error
+            yield fitting[0], tensors
+
+    def _own(
+        self, tensors: Mapping[str, Any], take: Callable[[Tensor], Tensor], narrow: dict[str, Tensor]
+    ) -> dict[str, Any]:
         def keep(name: str, x: Any) -> Any:
-            if not isinstance(x, Tensor):
+            if not isinstance(x, Tensor) or name in narrow:
                 return x
             return x.detach() if name in self._borrowed and x.is_contiguous() else take(x)
 
         # From the end, to meet any copying in the background half way.
-        return {name: keep(name, x) for name, x in reversed(list(tensors.items()))}
+        return {name: keep(name, x) for name, x in reversed(list(tensors.items()))} | narrow
 
     def _bind(self, tensors: dict[str, Any]) -> _State:
         memo: dict[Any, Any] = {}
@@ -172,11 +210,3 @@ def _only_cast_on_a_gpu(graphs: Iterable[fx.Graph]) -> dict[str, torch.device]:
     nodes = [node for graph in graphs for node in weights(graph) if is_tensor(node) and value(node).is_cuda]
     read = {node.meta["weight"] for node in nodes if any(family(user) is not aten._to_copy for user in node.users)}
     return {node.meta["weight"]: value(node).device for node in nodes if node.meta["weight"] not in read}
-
-
-def _tables(graphs: Iterable[fx.Graph]) -> set[str]:
-    """The weights that are only ever looked up in."""
-    nodes = [node for graph in graphs for node in weights(graph)]
-    lookups = (ops.bag, aten.embedding)
-    other = [node for node in nodes if any(family(user) not in lookups for user in node.users)]
-    return {node.meta["weight"] for node in nodes} - {node.meta["weight"] for node in other}

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from rowforge.core.errors import BadInput, Unsupported
 from rowforge.core.graph import call, prune, value
 from rowforge.core.graph import weights as graph_weights
+from rowforge.rewrites.precision import DTYPES
 from rowforge.rewrites.requests import Bags, Shared
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.files import replacing
@@ -40,6 +41,8 @@ def write(path: Path, captured: Captured, features: Any) -> None:
         "state": captured.state,
         "notes": captured.notes,
         "shared": captured.shared and asdict(captured.shared),
+        "precision": captured.precision,
+        "layers": captured.layers,
         "gpus": {
             node.meta["weight"]: value(node).device.index
             for variant in captured.variants
@@ -94,7 +97,8 @@ def _encode_graph(graph: fx.Graph) -> list[Any]:
     nodes: list[Any] = []
     for node in graph.nodes:
         if node.op == "placeholder":
-            nodes.append({"weight": node.meta["weight"]} if "weight" in node.meta else {"input": next(inputs)})
+            named = "weight" in node.meta and {"weight": node.meta["weight"], "dtype": encode(value(node).dtype)}
+            nodes.append(named or {"input": next(inputs)})
         elif node.op == "output":
             nodes.append({"output": encode(list(node.args[0]), numbers)})
         else:
@@ -116,7 +120,11 @@ def _decode_model(model: dict[str, Any], weights: dict[str, Tensor]) -> Captured
         graph = _decode_graph(stored["graph"], structure, sizes, weights)
         variants.append(Variant(sizes, graph, tree_flatten(decode(stored["returns"]))[1]))
     shared = _decode_shared(**model["shared"]) if model.get("shared") else None
-    return Captured(structure, tuple(variants), weights, tuple(model["state"]), tuple(model["notes"]), shared)
+    precision, layers = model.get("precision", "exact"), model.get("layers", {})
+    if unknown := set(layers.values()) - DTYPES.keys():
+        raise ValueError(f"there is no precision {unknown.pop()!r}.")
+    state, notes = tuple(model["state"]), tuple(model["notes"])
+    return Captured(structure, tuple(variants), weights, state, notes, shared, precision, layers)
 
 
 def _decode_shared(rows: Any, inputs: Any, columns: Any, bags: Any) -> Shared:
@@ -143,7 +151,8 @@ def _decode_graph(stored: list[Any], structure: Structure, sizes: Sizes, weights
         else:
             nodes.append(node := graph.placeholder(f"given{len(nodes)}"))
             if "weight" in entry:
-                node.meta |= {**entry, "val": mode.from_tensor(weights[entry["weight"]], static_shapes=True)}
+                fake: Tensor = mode.from_tensor(weights[entry["weight"]], static_shapes=True)
+                node.meta |= {"weight": entry["weight"], "val": fake.to(decode(entry.get("dtype")) or fake.dtype)}
                 continue
             slot = structure.slots[entry["input"]]
             with mode:
