@@ -1,19 +1,19 @@
 """Every private part of torch that rowforge uses. They change between releases, and this is where to mend them."""
 
-import io
 import logging
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
-from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import (
     TreeSpec,
     tree_flatten,
@@ -131,11 +131,15 @@ def symbolic_mode(hints: dict[str, int]) -> tuple[FakeTensorMode, dict[str, Any]
     from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
     shapes = ShapeEnv()
+    # Noting the line of each guard would import half of Inductor, to learn which files to pass over.
+    vars(shapes)["_get_stack_summary"] = lambda *args, **kwargs: (torch._guards.SLoc(None, None), "")
     symbols = {
         name: shapes.create_symintnode(shapes.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC), hint=hint)
         for name, hint in hints.items()
     }
-    return FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), symbols
+    mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+    mode.cache_enabled = False  # An entry costs more than it saves, since callers remember whole calls.
+    return mode, symbols
 
 
 def assumptions(mode: FakeTensorMode, symbols: set[Any]) -> list[Any]:
@@ -180,14 +184,53 @@ def leaves_grad_mode_changed(module: fx.GraphModule) -> bool:
 
 @contextmanager
 def quiet_tracing() -> Iterator[None]:
-    """Tracing logs an error, and prints the graph so far, before it raises it."""
+    """Tracing logs an error before it raises it. What other threads log still shows."""
     names = "torch._subclasses.fake_tensor", "torch.fx.experimental.recording", "torch.export._trace"
+    thread = threading.get_ident()
+
+    def is_another_threads(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
     with ExitStack() as stack:
-        stack.enter_context(redirect_stderr(io.StringIO()))
         for logger in map(logging.getLogger, names):
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
+            logger.addFilter(is_another_threads)
+            stack.callback(logger.removeFilter, is_another_threads)
         yield
+
+
+@contextmanager
+def quiet_export() -> Iterator[None]:
+    """Export also prints the graph so far. Only that `print` is silenced: stderr belongs to the whole process."""
+    names = vars(import_module("torch.export._trace"))
+    names["print"] = lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        names.pop("print", None)
+
+
+def without_torch_functions() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
+def is_higher_order(function: Any) -> bool:
+    return isinstance(function, HigherOrderOperator)
+
+
+def without_dispatch_modes() -> Any:
+    return _disable_current_modes()
+
+
+def alias_of_fake(fake: Any) -> FakeTensor:
+    """Another object with the same sizes and strides, without inferring them again."""
+    with in_kernel_invocation_manager(fake.fake_mode):
+        return FakeTensor(fake.fake_mode, fake, fake.fake_device)
+
+
+def data_checks(mode: FakeTensorMode) -> int:
+    """How many assumptions tracing has made about numbers read from tensors."""
+    shapes: Any = mode.shape_env
+    return sum(len(checks) for symbol, checks in shapes.deferred_runtime_asserts.items() if symbol is not None)
 
 
 def is_dispatched(op: OpOverload) -> bool:

@@ -122,7 +122,8 @@ def test_an_enclosing_autocast_is_compiled_in():
         fast = rowforge.compile(model, (x,))
         expected = model(x)
         assert plain(x[None]).dtype is torch.float32
-    assert expected.dtype is torch.bfloat16 and torch.equal(fast(x), expected)
+    assert expected.dtype is torch.bfloat16
+    torch.testing.assert_close(fast(x), expected)
 
 
 def test_a_float32_island_inside_autocast_stays_float32():

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,19 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.core.errors import CaptureError
-from rowforge.core.graph import copy, fake_mode, mutates, prune, view_chain
+from rowforge.core.graph import (
+    call,
+    copy,
+    fake_mode,
+    is_tensor,
+    mutates,
+    prune,
+    seen_through_views,
+    signature,
+    value,
+    view_chain,
+)
+from rowforge.core.quantized import Unquantized, plain_form
 from rowforge.torch_compat import OpOverload, interpreter, trace, tree_leaves
 
 aten = torch.ops.aten
@@ -30,7 +43,8 @@ def normalize(module: fx.GraphModule, parameters: Sequence[Parameter], prefix: s
 
     def forward(*values: Any) -> list[Any]:
         rest = iter(values)
-        return tree_leaves(interpreter(module).run(*(next(rest) if p.role else p.fake for p in parameters)))
+        with Unquantized() if any(plain_form(node.target) for node in module.graph.nodes) else nullcontext():
+            return tree_leaves(interpreter(module).run(*(next(rest) if p.role else p.fake for p in parameters)))
 
     with torch.no_grad():
         fakes = [p.fake.detach() if getattr(p.fake, "requires_grad", False) else p.fake for p in passed]
@@ -63,6 +77,24 @@ def normalize(module: fx.GraphModule, parameters: Sequence[Parameter], prefix: s
 def _is_pure(node: fx.Node) -> bool:
     known = isinstance(node.target, OpOverload) or node.target in (operator.getitem, operator.mul)
     return node.op in ("placeholder", "output") or (known and not mutates(node))
+
+
+def drop_private_writes(graph: fx.Graph) -> None:
+    """Makes `x.relu_()` a `relu` where no other view could show the write. That usually saves functionalizing."""
+    for node in list(filter(mutates, graph.nodes)):
+        name, overload = node.target.overloadpacket.__name__, str(node.target).rpartition(".")[2]
+        pure = getattr(getattr(aten, name[:-1], None), overload, None) if name.endswith("_") else None
+        if pure is None or torch.Tag.pointwise not in pure.tags or not is_tensor(written := node.args[0]):
+            continue
+        *_, owner = chain = view_chain(written)
+        viewed = any(x < node and len(view_chain(x)) > len(chain) for x in seen_through_views(written))
+        if owner.op == "placeholder" or viewed or any(len(x.users) > 1 for x in chain[1:]):
+            continue
+        with graph.inserting_before(node):
+            result = call(graph, pure, *node.args, **node.kwargs)
+        if signature(value(result)) == signature(value(written)):
+            written.replace_all_uses_with(result, node.__lt__)
+            graph.erase_node(node)
 
 
 def refuse_changing_weights(graph: fx.Graph) -> None:

@@ -5,13 +5,19 @@ import inspect
 import re
 import traceback
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from rowforge.capture.export import Attempt, Exported, solve
+from rowforge.capture.export import Exported
+from rowforge.capture.normalize import refuse_changing_weights
+from rowforge.capture.recorded import Recorded
+from rowforge.capture.recorder import Unrecordable
+from rowforge.capture.traced import Attempt, Traced, solve
 from rowforge.core.errors import BadInput, CaptureError
 from rowforge.core.graph import is_tensor, sizes, weights
 from rowforge.core.rowwise import guess_batch
@@ -20,8 +26,9 @@ from rowforge.runtime.sizes import Sizes, parse
 from rowforge.runtime.structure import Structure, skeleton
 from rowforge.torch_compat import quiet_tracing, storage_id, tensors_of
 
+_TRACERS = Recorded, Exported  # The first is several times faster, and the second takes more.
 _MOST_VARIANTS = 8
-_GROWN = 5  # Export fixes any size of 1, so a batch of one is captured at this size.
+_GROWN = 5  # Tracing fixes any size of 1, so a batch of one is captured at this size.
 
 
 def capture(
@@ -35,6 +42,19 @@ def capture(
 ) -> Captured:
     """`result` is what the model returns on the example. The weights are still the model's own."""
     return _Capture(model, args, kwargs, ordered).run(result, dynamic_shapes)
+
+
+@contextmanager
+def capturing() -> Iterator[None]:
+    try:
+        with quiet_tracing():
+            yield
+    except Exception as error:  # Tracing runs the user's code, which may raise anything.
+        cause = str(error).strip().partition("\n")[0]
+        raise CaptureError(
+            f"torch.export can't capture the model as one graph{_place(error)}: {cause}\n"
+            'torch.compile(model, backend="rowforge") compiles the pieces on either side of that.'
+        ) from error
 
 
 class _Capture:
@@ -64,7 +84,7 @@ class _Capture:
         elif dynamic_shapes is None:
             self.notes.append("The model's code fixes its batch size, so every call has to use the example's.")
         if not self._covers(self.shapes):
-            self._add(self._export(Attempt(self.shapes)))
+            self._add(self._trace(Attempt(self.shapes)))
         state = tuple(name for name, weight in self.weights.items() if self._is_state(weight))
         return Captured(self.structure, tuple(self.variants), self.weights, state, tuple(self.notes))
 
@@ -72,33 +92,31 @@ class _Capture:
         """Even if a state_dict has it under no name, as with a view of a parameter: `refresh` must then refuse."""
         return isinstance(weight, nn.Parameter) or (isinstance(weight, Tensor) and storage_id(weight) in self.storages)
 
-    def _export(self, attempt: Attempt) -> Exported:
+    def _trace(self, attempt: Attempt, tracers: Sequence[Any] = _TRACERS) -> Traced:
         try:
-            with quiet_tracing():
-                return Exported(self.model, self.args, self.kwargs, attempt)
-        except Exception as error:  # Tracing runs the user's code, which may raise anything.
-            cause = str(error).strip().partition("\n")[0]
-            raise CaptureError(
-                f"torch.export can't capture the model as one graph{_place(error)}: {cause}\n"
-                'torch.compile(model, backend="rowforge") compiles the pieces on either side of that.'
-            ) from error
+            with capturing():
+                return tracers[0](self.model, self.args, self.kwargs, attempt)
+        except CaptureError:
+            if len(tracers) == 1:
+                raise
+        return self._trace(attempt, tracers[1:])
 
-    def _main(self, batch: int | None, dynamic_shapes: Any) -> Exported:
+    def _main(self, batch: int | None, dynamic_shapes: Any) -> Traced:
         """The first attempt that leaves the batch free, or else the example as it is."""
         if dynamic_shapes is not None:
-            return self._export(Attempt(self.shapes, dynamic_shapes=dynamic_shapes))
+            return self._trace(Attempt(self.shapes, dynamic_shapes=dynamic_shapes), [Exported])
         fixed = None
-        for attempt in self._attempts(batch) if batch is not None else ():
-            if attempt.strict and fixed is None:
-                break
+        for tracer, attempt in product(_TRACERS, self._attempts(batch) if batch is not None else ()):
+            if attempt.strict and (fixed is None or tracer is Recorded):
+                continue
             try:
-                exported = self._export(attempt)
+                traced = self._trace(attempt, [tracer])
             except CaptureError:
                 continue
-            if not isinstance(exported.batch, int | None):
-                return exported
-            fixed = fixed or exported
-        return fixed if fixed and fixed.attempt.shapes == self.shapes else self._export(Attempt(self.shapes))
+            if not isinstance(traced.batch, int | None):
+                return traced
+            fixed = fixed or traced
+        return fixed if fixed and fixed.attempt.shapes == self.shapes else self._trace(Attempt(self.shapes))
 
     def _attempts(self, batch: int) -> Iterator[Attempt]:
         matching = [[axis for axis, extent in enumerate(shape) if extent == batch] for shape in self.shapes]
@@ -108,6 +126,11 @@ class _Capture:
         size = batch if batch > 1 else _GROWN
         for choice in [first] if first == last else [first, last]:
             yield Attempt(self._grown(batch, size, choice), choice)
+        # A flat input may have so many lengths or offsets for each row.
+        for extra in (0, 1) if batch == 1 and any(len(shape) == 1 and shape[0] > 2 for shape in self.shapes) else ():
+            pairs = zip(self.shapes, self._grown(batch, size, first), strict=True)
+            shapes = [((s[0] - extra) * size + extra,) if len(s) == 1 and s[0] > 2 else grown for s, grown in pairs]
+            yield Attempt(shapes, first)
         # Tracing can fix a size because it happens to equal a width.
         yield Attempt(self._grown(batch, 2 * size + 1, first), first)
         # `len(x)` fixes a size unless Dynamo traces it. A graph module has no such Python in it.
@@ -125,25 +148,25 @@ class _Capture:
             for shape, axes in zip(self.shapes, choice, strict=True)
         ]
 
-    def _cover_small(self, main: Exported) -> None:
-        """Export assumes that no size is 0 or 1, so a branch on that leaves no trace. Most models have none."""
+    def _cover_small(self, main: Traced) -> None:
+        """Tracing assumes that no size is 0 or 1, so a branch on that leaves no trace. Most models have none."""
         batch = getattr(main.batch, "free_symbols", ())
-        found: list[Exported] = []
+        found: list[Traced] = []
         for extent in (1, 0):
             symbols = sorted(main.hints, key=lambda symbol: symbol not in batch)
             found += self._bisect(main, [(s, solve(main.batch, extent) if s in batch else extent) for s in symbols])
         self.variants[0] = replace(self.variants[0], sizes=self._narrowed(main))
-        for exported in found:
-            if len(self.variants) < _MOST_VARIANTS and not self._covers(exported.attempt.shapes):
-                self._add(exported)
+        for traced in found:
+            if len(self.variants) < _MOST_VARIANTS and not self._covers(traced.attempt.shapes):
+                self._add(traced)
 
-    def _bisect(self, main: Exported, values: list[tuple[Any, int]]) -> list[Exported]:
+    def _bisect(self, main: Traced, values: list[tuple[Any, int]]) -> list[Traced]:
         """Excludes from the main graph those of `values` at which it is wrong, and returns graphs for them."""
-        exported, shapes = self._probe(main, dict(values)), main.shapes_at(dict(values))
+        traced, shapes = self._probe(main, dict(values)), main.shapes_at(dict(values))
         if (
-            exported
+            type(traced) is type(main)
             and not _empties_a_chosen_kernel(self.variants[0].graph, dict(values))
-            and main.agrees_with(exported, dict(values))
+            and main.agrees_with(traced, dict(values))
         ):
             return []
         # The batch comes first, and is the likeliest cause.
@@ -152,10 +175,10 @@ class _Capture:
         found = [*self._bisect(main, values[:half]), *self._bisect(main, values[half:])] if half else []
         if len(self.excluded) == before:
             self.excluded |= {(at, axis, shapes[at][axis]) for at, axis in (main.origins[s] for s, _ in values)}
-        return [*found, exported] if exported else found
+        return [*found, traced] if traced else found
 
-    def _cover_branches(self, main: Exported) -> None:
-        """Export keeps one side of each branch on the batch size, and records the condition."""
+    def _cover_branches(self, main: Traced) -> None:
+        """Tracing keeps one side of each branch on the batch size, and records the condition."""
         batch: Any = main.batch
         (symbol,) = batch.free_symbols
         tried = {0, 1} if self.excluded else set()
@@ -164,24 +187,32 @@ class _Capture:
                 break
             tried.add(rows := min(untried))
             values = {symbol: solve(batch, rows)}
-            if not self._covers(main.shapes_at(values)) and (exported := self._probe(main, values)):
-                self._add(exported)
+            if not self._covers(main.shapes_at(values)) and (traced := self._probe(main, values)):
+                self._add(traced)
         if len(self.variants) == _MOST_VARIANTS:
             self.notes.append(
                 f"The model's code depends on its sizes in {_MOST_VARIANTS} ways or more, and calls that fit none of "
                 'the graphs captured are refused. torch.compile(model, backend="rowforge") compiles as sizes come.'
             )
 
-    def _probe(self, main: Exported, values: dict[Any, int]) -> Exported | None:
+    def _probe(self, main: Traced, values: dict[Any, int]) -> Traced | None:
         """None if the model rejects those sizes, as calls with them will then be rejected."""
-        axes = [[axis for axis, extent in enumerate(sizes(x)) if not isinstance(extent, int)] for x in main.inputs]
-        try:
-            return self._export(Attempt(main.shapes_at(values), axes, strict=main.attempt.strict))
-        except CaptureError:
-            return None
+        small = {symbol for symbol, extent in values.items() if extent < 2}
+        axes = [
+            [axis for axis, extent in enumerate(sizes(x)) if getattr(extent, "free_symbols", set()) - small]
+            for x in main.inputs
+        ]
+        attempt = Attempt(main.shapes_at(values), axes, strict=main.attempt.strict)
+        for tracer in _TRACERS[_TRACERS.index(type(main)) :]:
+            try:
+                return self._trace(attempt, [tracer])
+            except CaptureError as error:
+                if not isinstance(error.__cause__, Unrecordable):
+                    break
+        return None
 
-    def _narrowed(self, exported: Exported) -> Sizes:
-        found = exported.sizes()
+    def _narrowed(self, traced: Traced) -> Sizes:
+        found = traced.sizes()
         extents = [(found.shapes[index][axis], extent) for index, axis, extent in sorted(self.excluded)]
         conditions = [f"{formula} != {extent}" for formula, extent in extents if not formula.isdecimal()]
         return replace(found, conditions=(*conditions, *found.conditions))
@@ -190,8 +221,9 @@ class _Capture:
         tensors = [torch.empty(tuple(shape), device="meta") for shape in shapes]
         return any(variant.sizes.misfit(tensors) is None for variant in self.variants)
 
-    def _add(self, exported: Exported) -> None:
-        graph, found = exported.normalized(self.structure.labels, f"constant{len(self.variants)}.")
+    def _add(self, traced: Traced) -> None:
+        graph, found = traced.normalized(self.structure.labels, f"constant{len(self.variants)}.")
+        refuse_changing_weights(graph)
         for node in weights(graph):
             if not node.users:
                 graph.erase_node(node)
@@ -199,7 +231,7 @@ class _Capture:
             weight = found[node.meta["weight"]]
             node.meta["weight"] = self.keys.get(id(weight), node.meta["weight"])
             self.weights[node.meta["weight"]] = weight
-        self.variants.append(Variant(self._narrowed(exported), graph, exported.program.call_spec.out_spec))
+        self.variants.append(Variant(self._narrowed(traced), graph, traced.returns))
 
 
 def _empties_a_chosen_kernel(graph: fx.Graph, values: dict[Any, int]) -> bool:

@@ -6,6 +6,7 @@ A placeholder is a weight, if its meta has "weight" (its name), or else an input
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -56,6 +57,7 @@ def is_static(shape: Iterable[Size]) -> bool:
     return all(isinstance(extent, int) for extent in shape)
 
 
+@lru_cache(4096)
 def quotient(extent: Size, divisor: Size) -> int | None:
     """The whole number that `extent / divisor` always is, if any."""
     if isinstance(extent, int) and isinstance(divisor, int):
@@ -187,7 +189,49 @@ def verify(graph: fx.Graph) -> None:
             assert (tuple(map(size, inferred.shape)), inferred.dtype) == stated, f"{node.name} is not {stated}"
 
 
+def signature(fake: Tensor) -> str:
+    """All that inferring a shape can depend on."""
+    if (known := vars(fake).get("rowforge_signature")) is None:
+        facts = *map(size, (*fake.shape, *(fake.stride() if fake.layout == torch.strided else ()))), fake.dtype
+        held = getattr(fake, "constant", None)  # Small literal tensors keep their values.
+        known = vars(fake)["rowforge_signature"] = f"{facts} {fake.device} {fake.layout} {held is None or id(fake)}"
+    return known
+
+
+def is_repeatable(node: fx.Node) -> bool:
+    """Whether the sizes of its result follow from those of its arguments."""
+    reads = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+    if family(node) is torch.ops.aten.index:
+        return all(x is None or value(x).dtype in (torch.int64, torch.int32) for x in arguments(node)["indices"])
+    return not (mutates(node) or reads.intersection(getattr(node.target, "tags", ())))
+
+
 def _infer(node: fx.Node) -> Any:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), value)
-    with fake_mode(node.graph), python_dispatcher(), without_autocast():
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+    """Each kind of call is inferred once, since that takes milliseconds with symbolic sizes."""
+    mode = fake_mode(node.graph)
+    known, key = vars(mode).setdefault("rowforge_inferred", {}), None
+    if isinstance(node.target, OpOverload) and is_repeatable(node):
+        key = node.target, repr(fx.map_arg((_from_start(node), node.kwargs), _described)), torch.get_default_dtype()
+    if key is None or key not in known:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+        with mode, python_dispatcher(), without_autocast():
+            known[key] = node.target(*args, **kwargs)  # type: ignore[operator]
+    return known[key]
+
+
+def _from_start(node: fx.Node) -> tuple[Any, ...]:
+    """The arguments, but for where a piece starts, which changes no size."""
+    if node.target not in (torch.ops.aten.slice.Tensor, torch.ops.aten.select.int) or len(node.args) < 3:
+        return node.args
+    x: Any
+    x, axis, *bounds = node.args
+    if not is_static(terms := [*bounds, sizes(x)[axis]]):
+        return node.args
+    start, *rest, extent = terms
+    if len(rest) == 1 and 0 <= start <= rest[0] <= extent:
+        return x, axis, 0, rest[0] - start
+    return (x, axis, 0) if node.target is torch.ops.aten.select.int and 0 <= start < extent else node.args
+
+
+def _described(node: fx.Node) -> Any:
+    return signature(value(node)) if is_tensor(node) else value(node)

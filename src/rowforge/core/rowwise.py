@@ -71,6 +71,7 @@ class Analysis:
         taken, returned = ([sizes(x) for x in nodes if is_tensor(x)] for nodes in (self._inputs, outputs(graph)))
         self.batch = guess_batch(taken, returned) or 1
         leading = [shape[0] for shape in taken if len(shape) > 1 and not is_static(shape[:1])]
+        leading += [x.meta["requests"] for x in self._inputs if "requests" in x.meta]
         bags = [sizes(node)[0] for node in graph.nodes if is_ragged(node) and not is_static(sizes(node))]
         self._batches = [self.batch, *(extent for extent in (*leading, *bags) if self.batch_axis(extent))]
         self.constants = derived_from(graph, weights(graph))

@@ -6,7 +6,7 @@ from torch import fx
 
 from rowforge.core.graph import copy, depends_on_layout, prune
 from rowforge.core.layouts import remember_layouts
-from rowforge.rewrites import lookups, norms, products, shapes  # noqa: F401  (they register their rewrites)
+from rowforge.rewrites import lookups, norms, products, quantized, shapes  # noqa: F401  (they register rewrites)
 from rowforge.rewrites.repeats import merge_repeats
 from rowforge.rewrites.rule import sweep
 

@@ -1,21 +1,23 @@
-"""What a command works on: a dump, standard input or a built-in model, as a model and a supply of inputs."""
+"""What a command works on: a dump, a built-in model or the user's own, as a model and a supply of inputs."""
 
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rowforge.capture.variants import capturing
 from rowforge.core.accuracy import Inputs
 from rowforge.core.errors import BadInput
 from rowforge.models import MODELS
 from rowforge.readers import Graph, Operand, read
 from rowforge.tools.memory import require_memory
-from rowforge.torch_compat import FakeTensorMode, tensors_of, tree_map_only
+from rowforge.tools.user_models import USUAL_BATCH, UserModel, is_user_model
+from rowforge.torch_compat import FakeTensorMode, quiet_export, tensors_of, tree_map_only
 
 
 def bytes_of(tree: Any) -> int:
@@ -47,7 +49,7 @@ class Source:
     weights: Path | None = None
 
     def __post_init__(self) -> None:
-        if self.built_in:
+        if self.is_module:
             dump_options = {
                 "--graph": self.graph,
                 "--batch-axis": self.batch_axes,
@@ -55,26 +57,35 @@ class Source:
                 "--weights": self.weights,
             }
             if given := [flag for flag, value in dump_options.items() if value]:
-                raise BadInput(f"{given[0]} applies to dumps, and {self.name} is a built-in model.")
+                raise BadInput(f"{given[0]} applies to dumps, and {self.name} is {self._kind}.")
+        if self.built_in:
             if self.preset not in (None, *(presets := MODELS[self.name].PRESETS)):
                 raise BadInput(f"{self.name} has no preset {self.preset!r}. It has {', '.join(presets)}.")
-        elif self.name != "-" and not Path(self.name).exists():
+        elif self.name != "-" and not self.is_module and not Path(self.name).exists():
             raise BadInput(f"{self.name}: no such file, and not a built-in model ({', '.join(MODELS)}).")
         elif self.preset:
-            raise BadInput(f"--preset applies to built-in models, and {self.name} is a dump.")
+            raise BadInput(f"--preset applies to built-in models, and {self.name} is {self._kind}.")
 
     @property
     def built_in(self) -> bool:
         return self.name in MODELS
 
     @property
+    def is_module(self) -> bool:
+        return self.built_in or is_user_model(self.name)
+
+    @property
+    def _kind(self) -> str:
+        return "a built-in model" if self.built_in else "a Python function" if self.is_module else "a dump"
+
+    @property
     def of_weights(self) -> "Source":
         """Equal for sources that one loaded model serves."""
-        return replace(self, batch=None) if self.built_in else self
+        return replace(self, batch=None) if self.is_module else self
 
     def graphs(self) -> dict[int, Graph]:
-        """The graphs by number: all of them, or the one asked for. No weight is allocated."""
-        if self.built_in:
+        """The graphs by number: all of them, or the one asked for. Only a Python function allocates its weights."""
+        if self.is_module:
             return {1: self._sketch()}
         sizes, axes = dict(self.sizes) or None, dict(self.batch_axes) or None
         found = read(self.name, self.batch, self.device, sizes=sizes, weights=self.weights, batch_axes=axes)
@@ -87,12 +98,16 @@ class Source:
 
     def load(self) -> Workload:
         """The graph asked for, or the first."""
+        if is_user_model(self.name):
+            return self._users(_parse_device(self.device or "cpu"))
         graph, *others = self.graphs().values()
         choice = [f"This is graph 1 of {1 + len(others)}. Pass --graph for another."] if others else []
         return self.bind(graph, *choice)
 
     def bind(self, graph: Graph, *notes: str) -> Workload:
         """Allocates the weights. A built-in model draws inputs of any batch size, a dump those it was read for."""
+        if is_user_model(self.name):
+            return self._users(graph.device)
         _require_device(graph.device)
         if graph.device.type == "cpu":
             snapshot = bytes_of([weight.example for weight in graph.with_role("weight")])
@@ -108,16 +123,29 @@ class Source:
     def _config(self) -> Any:
         return MODELS[self.name].PRESETS[self.preset or "dump"]
 
+    def _users(self, device: torch.device) -> Workload:
+        _require_device(device)
+        user = _user_model(self.name)
+        user.model.to(device)
+        user.try_on(self._draw(device, self.batch, 0))
+        return Workload(user.model, device, partial(self._draw, device), self.batch or USUAL_BATCH)
+
     def _draw(self, device: torch.device, batch: int | None, seed: int) -> Inputs:
-        inputs = MODELS[self.name].example_inputs(self._config, batch, seed)
+        draw = partial(MODELS[self.name].example_inputs, self._config) if self.built_in else _user_model(self.name).draw
+        inputs = draw(batch, seed)
         return inputs if device.type == "cpu" else tree_map_only(Tensor, lambda x: x.to(device), inputs)
 
     def _sketch(self) -> Graph:
-        """A built-in model traced on shapes alone, so that it is sized and summarized as a dump is."""
-        device, batch = _parse_device(self.device or "cpu"), self.batch or self._config.batch
-        with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-            model, inputs = MODELS[self.name].build(self._config), self._draw(torch.device("cpu"), batch, 0)
-        program = torch.export.export(model, inputs)
+        """A model traced on shapes alone, so that it is sized and summarized as a dump is."""
+        device, cpu = _parse_device(self.device or "cpu"), torch.device("cpu")
+        batch = self.batch or (self._config.batch if self.built_in else USUAL_BATCH)
+        if self.built_in:
+            with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+                model, inputs = MODELS[self.name].build(self._config), self._draw(cpu, batch, 0)
+        else:
+            model, inputs = self._users(cpu).model, self._draw(cpu, batch, 0)
+        with capturing(), quiet_export():
+            program = torch.export.export(model, inputs)
         if any(program.graph_module.children()):  # Regions, such as autocast's, whose operators would go uncounted.
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Torch's, about its own code.
                 program = program.run_decompositions({})
@@ -126,7 +154,10 @@ class Source:
             Operand(node.name, "input" if node.name in taken else "weight", node.name in taken, node.meta["val"])
             for node in program.graph.find_nodes(op="placeholder")
         ]
-        return Graph(self.name, "built-in model", device, batch, operands, [], program.graph)
+        return Graph(self.name, self._kind.removeprefix("a "), device, batch, operands, [], program.graph)
+
+
+_user_model = lru_cache(1)(UserModel.load)
 
 
 def _parse_device(name: str) -> torch.device:

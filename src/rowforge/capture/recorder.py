@@ -1,0 +1,291 @@
+"""Records the ATen operators that a model reaches on fake tensors, tracing each kind of call only once.
+
+Inferring symbolic shapes takes milliseconds an operator, and a ranker makes the same few calls for feature after
+feature. So a call whose function, options and operand layouts have been seen before copies the nodes that it gave then.
+"""
+
+import operator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NoReturn
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from rowforge.core.graph import is_repeatable, is_tensor, mutates, signature, size, value
+from rowforge.core.quantized import plain_form
+from rowforge.torch_compat import (
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchMode,
+    alias_of_fake,
+    data_checks,
+    is_higher_order,
+    python_dispatcher,
+    schema,
+    tensors_of,
+    without_dispatch_modes,
+    without_torch_functions,
+)
+
+aten = torch.ops.aten
+
+LITERALS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_ON_SIZES = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv, "Pow": operator.pow}
+_ON_SIZES |= {"Mod": operator.mod, "PythonMod": operator.mod, "Max": torch.sym_max, "Min": torch.sym_min}
+_READ = re.compile(r"\bu\d+\b")  # A size that was read from a tensor. Calls that differ only in these are alike.
+_FACTS = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_nested"}
+# Repeats share their first call's storage offset and storage, so nothing may look at either.
+_REFUSED = {"__set__", "storage_offset", "untyped_storage", "data_ptr", "_base", "as_strided", "numpy", "__array__"}
+
+
+class Unrecordable(Exception):
+    """The model does something that only torch.export can follow."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a torch function. Among its arguments and results, tensors are nodes."""
+
+    function: Any
+    arguments: Any
+    result: Any
+
+
+@dataclass(frozen=True)
+class _Seen:
+    operands: list[fx.Node]
+    nodes: list[fx.Node]
+    result: Any
+    fakes: dict[fx.Node, Tensor]
+
+
+def nested(change: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree` with each leaf changed. This takes a tenth of the time that pytrees do, and goes into slices."""
+    if isinstance(tree, torch.Size):
+        tree = tuple(tree)
+    if isinstance(tree, tuple | list):
+        items = [nested(change, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, dict):
+        return {key: nested(change, item) for key, item in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*nested(change, (tree.start, tree.stop, tree.step)))
+    return change(tree)
+
+
+class Recorder:
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self.mode, self.graph = mode, fx.Graph()
+        self.inputs: list[fx.Node] = []
+        self.weights: dict[fx.Node, Tensor] = {}  # Every real tensor that the model used.
+        self.calls: list[Call] = []
+        self._refusal: str | None = None  # Kept, since the model may catch the exception.
+        self._nodes: dict[int, tuple[Any, fx.Node]] = {}  # With the tensor itself, or its id could be used again.
+        self._sizes: dict[Any, fx.Node] = {}
+        self._blanks: dict[str, Tensor] = {}
+        self._seen: dict[Any, _Seen] = {}
+        self._made: list[fx.Node] = []  # By the current call.
+        self._own_checks = 0  # Made by operators, which make them again when they run.
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self.mode, python_dispatcher(), _Operators(self), _Functions(self):
+            yield
+        if self._refusal or data_checks(self.mode) != self._own_checks:
+            self.refuse(self._refusal or "torch._check")
+
+    def take(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Adds an input."""
+        fake = self._blank(shape, None, dtype, device)
+        self.inputs.append(self._define(self.graph.placeholder(f"input{len(self.inputs)}"), fake))
+        return fake
+
+    def finish(self, results: Sequence[Any]) -> None:
+        self.returned = [self.operand(x) for x in results]
+        self.graph.output(self.returned)
+
+    def refuse(self, what: Any) -> NoReturn:
+        self._refusal = str(what)
+        raise Unrecordable(what)
+
+    def operand(self, x: Any) -> Any:
+        """What stands for a tensor, size or literal in the graph."""
+        if isinstance(x, Tensor):
+            return self._nodes[id(x)][1] if id(x) in self._nodes else self._weight(x)
+        if isinstance(x, torch.SymInt):
+            return self._size(size(x))
+        return x if isinstance(x, LITERALS) else self.refuse(type(x))
+
+    def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = getattr(function, "__name__", "")
+        name = function.__self__.__name__ if name == "__get__" else name
+        if name in _FACTS:
+            return function(*args, **kwargs)
+        other_mode = torch.is_grad_enabled() or torch.is_inference_mode_enabled()
+        if name in _REFUSED or is_higher_order(function) or other_mode:
+            self.refuse(name)
+        operands: list[fx.Node] = []
+        described = repr(nested(lambda x: self._describe(x, operands), (args, kwargs)))
+        read = _READ.findall(described)
+        key = function, _READ.sub(lambda found: f"u{read.index(found[0])}", described), _autocast()
+        if key in self._seen:
+            result = self._repeat(self._seen[key], operands)
+        else:
+            self._made, before = [], data_checks(self.mode)
+            args, kwargs = nested(self._faked, (args, kwargs))
+            result = function(*args, **kwargs)
+            self._own_checks += data_checks(self.mode) - before
+            self._remember(key, operands, result)
+        if tensors_of(result) or name == "__setitem__":
+            self.calls.append(Call(function, *nested(self._named, ((args, kwargs), result))))
+        return result
+
+    def operator(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op.namespace in ("prim", "profiler"):
+            return op(*args, **kwargs)
+        if plain := plain_form(op):
+            with _Operators(self):
+                return plain(*args, **kwargs)
+        if torch.Tag.inplace_view in op.tags or "as_strided" in op.name():
+            self.refuse(op)
+        op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
+        operands = nested(self.operand, (args, kwargs))
+        result = _pieces(self._blank, op, args) or op(*args, **kwargs)
+        if isinstance(result, torch.SymFloat | torch.SymBool):
+            self.refuse(op)
+        counted = op is aten._local_scalar_dense.default and isinstance(result, torch.SymInt)
+        if tensors_of(result) or counted or not schema(op).returns:
+            node = self.graph.call_function(aten.view.default if op is aten._unsafe_view.default else op, *operands)
+            self._define(node, result)
+            if counted:
+                self._sizes[size(result)] = node
+        return result
+
+    def _define(self, node: fx.Node, result: Any) -> fx.Node:
+        """A tensor that is written in place stays the node that it was."""
+        node.meta["val"] = result
+        self._made.append(node)
+        if isinstance(result, Tensor):
+            self._nodes.setdefault(id(result), (result, node))
+        elif isinstance(result, tuple | list):
+            for index, part in enumerate(result):
+                self._define(self.graph.call_function(operator.getitem, (node, index)), part)
+        return node
+
+    def _weight(self, x: Tensor) -> fx.Node:
+        if type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided or x.is_quantized or x.is_nested:
+            self.refuse(type(x))
+        fake = self._blank(x.shape, x.stride(), x.dtype, x.device)
+        with self.graph.inserting_before(self.inputs[0]):
+            node = self._define(self.graph.placeholder(f"weight{len(self.weights)}"), fake)
+        self._nodes[id(x)], self.weights[node] = (x, node), x
+        return node
+
+    def _blank(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if (key := repr((shape, strides, dtype, device))) not in self._blanks:
+            make: Any = torch.empty if strides is None else partial(torch.empty_strided, stride=strides)
+            with without_dispatch_modes(), self.mode:
+                self._blanks[key] = make(shape, dtype=dtype, device=device)
+        return alias_of_fake(self._blanks[key])
+
+    def _size(self, extent: Any) -> Any:
+        if isinstance(extent, int | sympy.Integer):
+            return int(extent)
+        if extent not in self._sizes:
+            measured = ((x, axis) for _, x in self._nodes.values() for axis in range(value(x).ndim))
+            if place := next((at for at in measured if size(value(at[0]).shape[at[1]]) == extent), None):
+                self._sizes[extent] = self._compute(aten.sym_size.int, *place)
+            elif function := _ON_SIZES.get(type(extent).__name__):
+                self._sizes[extent] = reduce(lambda a, b: self._compute(function, a, b), map(self._size, extent.args))
+            else:
+                self.refuse(extent)
+        return self._sizes[extent]
+
+    def _compute(self, function: Any, *args: Any) -> fx.Node:
+        node, values = self.graph.call_function(function, args), fx.map_arg(args, value)
+        node.meta["val"] = values[0].shape[values[1]] if function is aten.sym_size.int else function(*values)
+        return node
+
+    def _faked(self, x: Any) -> Any:
+        return value(self.operand(x)) if isinstance(x, Tensor) and not isinstance(x, FakeTensor) else x
+
+    def _named(self, x: Any) -> Any:
+        return self.operand(x) if isinstance(x, Tensor) else x
+
+    def _describe(self, x: Any, operands: list[fx.Node]) -> Any:
+        if not isinstance(x, Tensor):
+            plain = x is ... or isinstance(x, (*LITERALS, torch.SymInt))
+            return (size(x),) if isinstance(x, torch.SymInt) else x if plain else f"unlike any other {len(self._nodes)}"
+        operands.append(node := self.operand(x))
+        return operands.index(node), signature(value(node))
+
+    def _remember(self, key: Any, operands: list[fx.Node], result: Any) -> None:
+        """Unless the call did more than its arguments say, as one that makes a constant or reads a value does."""
+        fakes = {self.operand(x): x for x in tensors_of(result)}
+        used = {*fakes, *(x for node in self._made for x in node.all_input_nodes)}.difference(operands)
+        closed = used <= {*self._made, *self._sizes.values()} and all(x.op != "placeholder" for x in self._made)
+        sized = (
+            signature(value(x)) if is_tensor(x) else str(value(x)) for x in used if is_tensor(x) or x not in self._made
+        )
+        torchs = (getattr(key[0], "__module__", None) or "torch").partition(".")[0] == "torch"
+        repeatable = all(is_repeatable(x) or mutates(x) for x in self._made)
+        if fakes and closed and torchs and repeatable and not any(map(_READ.search, sized)):
+            self._seen[key] = _Seen(operands, self._made, nested(self._named, result), fakes)
+        self._made = []
+
+    def _repeat(self, seen: _Seen, operands: list[fx.Node]) -> Any:
+        copies = dict(zip(seen.operands, operands, strict=True))
+        for node in seen.nodes:
+            copies[node] = self.graph.node_copy(node, lambda x: copies.get(x, x))
+
+        def fresh(node: Any) -> Any:
+            if not isinstance(node, fx.Node):
+                return node
+            if node not in seen.operands:
+                copies[node].meta["val"] = fake = alias_of_fake(seen.fakes[node])
+                self._nodes[id(fake)] = fake, copies[node]
+            return value(copies[node])
+
+        return nested(fresh, seen.result)
+
+
+def _pieces(blank: Callable[..., Tensor], op: OpOverload, args: Sequence[Any]) -> list[Tensor] | None:
+    """Short cuts for the operators that torch would take seconds over, a piece at a time."""
+    if op is aten.unbind.int and args[0].ndim:
+        x, shape, strides, axis = args[0], list(args[0].shape), list(args[0].stride()), (*args, 0)[1]
+        strides.pop(axis)
+        return [blank(shape, strides, x.dtype, x.device) for _ in range(shape.pop(axis))]
+    if op is not aten.split_with_sizes.default or args[0].ndim != 1 or not all(map(_READ.fullmatch, map(str, args[1]))):
+        return None
+    for length in args[1]:  # The operator checks their sum when it runs.
+        torch._check(length >= 0)
+    return [blank((length,), args[0].stride(), args[0].dtype, args[0].device) for length in args[1]]
+
+
+def _autocast() -> tuple[Any, ...]:
+    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.recorder.function(function, args, kwargs or {})
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with without_torch_functions():
+            return self.recorder.operator(op, args, kwargs or {})
