@@ -77,8 +77,10 @@ def test_a_product_of_dequantized_values_is_done_in_integers_with_the_graphs_sca
     assert plan.fallback_ops == [] and details(plan, "product") == ["int8"] * 2
 
 
-def test_an_int8_table_is_read_as_bytes_and_scaled_as_it_is_pooled():
-    table = torch.randint(-128, 128, (90, 37), dtype=torch.int8)
+@pytest.mark.parametrize(("width", "bag"), [(37, 5), (230, 700)])
+def test_an_int8_table_is_read_as_bytes_and_scaled_as_it_is_pooled(width, bag):
+    table = torch.randint(-128, 128, (90, width), dtype=torch.int8)
+    table[:, 0], table[:, 1] = -128, 127
     model = Lambda(lambda m, ids: nn.functional.embedding_bag(ids, m.table.float(), mode="sum") * 0.3, table=table)
-    plan = assert_matches_eager(model, lambda rows: (torch.randint(90, (rows, 5)),))
+    plan = assert_matches_eager(model, lambda rows: (torch.randint(90, (rows, bag)),))
     assert kinds(plan) == ["sum of a bag"] and details(plan, "sum of a bag") == ["int8"]

@@ -2,7 +2,7 @@
 
 import math
 
-from rowforge.cpu.code import F32, I8, I64, Pointer, Val
+from rowforge.cpu.code import F32, I8, I16, I64, S8, Pointer, Val, Variable
 from rowforge.cpu.expressions import Cursor, Scope, Spot, strides, vectors
 from rowforge.cpu.maths import multiply_add
 from rowforge.rows.faults import Fault, ignores_trailing_ids
@@ -10,6 +10,7 @@ from rowforge.rows.ir import Lookup, View
 from rowforge.rows.layout import LINE
 
 _LINES_AHEAD = 96
+_BYTES_IN_A_HALF = 256  # So many add up to what 16 bits hold.
 
 
 class LookupEmitter:
@@ -20,13 +21,16 @@ class LookupEmitter:
         self.bags = math.prod(step.out.shape[:-1])
         self.table, self.table_rows = scope.pointers[step.table.buffer], scope.counts[step.table.buffer]
         self.ahead = min(max(_LINES_AHEAD // math.ceil(self.row_bytes / LINE), 2), 48)
+        # Bytes add up in 16-bit lanes, which takes a third of the instructions.
+        self.in_halves = self.table.element is S8 and step.mode != "max" and step.weights is None
+        self.lanes = scope.target.lanes * (2 if self.in_halves else 1)
         # Ids are numbered in the order in which they are used.
         ragged = step.offsets is not None
         self.end = scope.counts[step.ids.buffer] if ragged else scope.rows * step.ids.size
 
     def emit(self) -> None:
         scope, code = self.scope, self.code
-        span = (scope.target.registers - 4) * scope.target.lanes
+        span = (scope.target.registers - 4) * self.lanes
         with code.loop(0, scope.rows * self.bags) as bag:
             start, stop = self._span(bag)
             with code.when(bag.eq(0)), code.loop(start, (start + self.ahead).min(self.end)) as position:
@@ -76,21 +80,33 @@ class LookupEmitter:
 
     def _pool(self, bag: Val, start: Val, stop: Val, column: Val, extent: int) -> None:
         scope, code, step = self.scope, self.code, self.step
-        pieces = vectors(extent, scope.target.lanes)
+        pieces = vectors(extent, self.lanes)
         single = step.ids.shape[-1:] == (1,) and step.padding is None
         totals = [code.variable(code.constant(-0.0 if single else 0, F32, width)) for _, width in pieces]
         members = code.variable(0)
-        with code.loop(start, stop) as position:
-            with code.when(column.eq(0)):
-                self._prefetch((position + self.ahead).min(self.end - 1))
-            found = self._at(step.ids, position).to(I64)
-            outside = found.outside(self.table_rows)
-            scope.refuse(outside, Fault.INDEX, found, self.table_rows)
-            with code.when(~outside if step.padding is None else ~outside & found.ne(step.padding), likely=True):
-                row = self.table + found * self.width + column
-                for total, (offset, width) in zip(totals, pieces, strict=True):
-                    total.set(self._add(total.get(), (row + offset).load(width).to(F32), position, members.get()))
-                members.set(members.get() + 1)
+
+        def add_rows(sums: list[Variable], first: Val, last: Val) -> None:
+            with code.loop(first, last) as position:
+                with code.when(column.eq(0)):
+                    self._prefetch((position + self.ahead).min(self.end - 1))
+                found = self._at(step.ids, position).to(I64)
+                outside = found.outside(self.table_rows)
+                scope.refuse(outside, Fault.INDEX, found, self.table_rows)
+                with code.when(~outside if step.padding is None else ~outside & found.ne(step.padding), likely=True):
+                    row = self.table + found * self.width + column
+                    for total, (offset, width) in zip(sums, pieces, strict=True):
+                        values = (row + offset).load(width).to(total.get().element)
+                        total.set(self._add(total.get(), values, position, members.get()))
+                    members.set(members.get() + 1)
+
+        if self.in_halves:
+            with code.loop(start, stop, _BYTES_IN_A_HALF) as first:
+                halves = [code.variable(code.constant(0, I16, width)) for _, width in pieces]
+                add_rows(halves, first, (first + _BYTES_IN_A_HALF).min(stop))
+                for total, half in zip(totals, halves, strict=True):
+                    total.set(total.get() + half.get().to(F32))
+        else:
+            add_rows(totals, start, stop)
 
         def locate(view: View) -> Pointer:
             return scope.nth(view, bag, len(view.shape) - 1) + column * strides(view)[-1]

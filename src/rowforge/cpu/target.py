@@ -50,8 +50,9 @@ TARGETS = (AMX, AVX512_BF16, AVX512_VNNI, AVX512, AVX_VNNI, AVX2, PORTABLE)
 def runnable() -> tuple[Target, ...]:
     """The targets that this machine can run, the fastest first."""
     features = binding.get_host_cpu_features()
-    found = (target for target in TARGETS if all(features.get(feature) for feature in target.needs))
-    return tuple(target for target in found if target is not AMX or _may_use_tiles())
+    found = tuple(target for target in TARGETS if all(features.get(feature) for feature in target.needs))
+    # On the CPUs that have AMX, AVX-512's bfloat16 product is slower than float32.
+    return found[2:] if found[0] is AMX and not _may_use_tiles() else found
 
 
 def _may_use_tiles() -> bool:
