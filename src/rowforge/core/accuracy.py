@@ -50,15 +50,18 @@ class Reference:
         if not self.batches or not all(isinstance(batch, tuple | list) for batch in self.batches):
             raise BadInput("The check takes one or more batches, each a tuple of the model's arguments.")
         self.eager = [run_apart(model, batch) for batch in self.batches]
+        varied = [_vary, _vary_floats]  # Integers such as the lengths of bags may have to stay as they are.
         for step in range(1, _VARIATIONS):
             if len(self.batches) > 1 and sum(map(Tensor.numel, _numbers(self.eager))) >= _ENOUGH_VALUES:
                 break
-            batch = tree_map_only(Tensor, partial(_vary, step), self.batches[0])
-            try:
-                self.eager.append(run_apart(model, batch))
-            except Exception:  # The model may reject made-up data in any way that it likes.
-                break
-            self.batches.append(batch)
+            while varied:
+                batch = tree_map_only(Tensor, partial(varied[0], step), self.batches[0])
+                try:
+                    self.eager.append(run_apart(model, batch))
+                    self.batches.append(batch)
+                    break
+                except Exception:  # The model may reject made-up data in any way that it likes.
+                    varied.pop(0)
 
     @cached_property
     def exact(self) -> list[Tensor]:
@@ -175,12 +178,14 @@ def run_apart(function: Callable[..., Any], batch: Inputs) -> Any:
         return tree_map_only(Tensor, Tensor.clone, function(*tree_map_only(Tensor, Tensor.clone, batch)))
 
 
+def _vary_floats(step: int, x: Tensor) -> Tensor:
+    return x * (1 - step / _VARIATIONS) if x.is_floating_point() else x
+
+
 def _vary(step: int, x: Tensor) -> Tensor:
     """Moves values toward zero, which keeps ids in range. What may be offsets has to stay as it is."""
-    if x.is_floating_point():
-        return x * (1 - step / _VARIATIONS)
-    if x.dtype is torch.bool or x.ndim == 0 or x.numel() == 0:
-        return x
+    if x.is_floating_point() or x.dtype is torch.bool or x.ndim == 0 or x.numel() == 0:
+        return _vary_floats(step, x)
     offsets = bool((x[..., 0] == 0).all() and (x.diff() >= 0).all())
     return x if offsets else x // (step + 1)
 
