@@ -9,14 +9,13 @@ from torch.overrides import TorchFunctionMode
 
 
 def quantize(x: Tensor, scale: Any, zero: Any, low: int, high: int, dtype: torch.dtype) -> Tensor:
-    steps = torch.round(x.float() * (1.0 / scale))
-    return (steps if _is_zero(zero) else steps + zero).clamp(low, high).to(dtype)
+    steps = torch.round(_cast(x) * (1.0 / scale))
+    return _cast((steps if _is_zero(zero) else steps + zero).clamp(low, high), dtype)
 
 
 def dequantize(x: Tensor, scale: Any, zero: Any, *_range: Any, out_dtype: torch.dtype | None = None) -> Tensor:
-    steps = x.float() if _is_zero(zero) else x.float() - zero
-    real, dtype = steps * scale, out_dtype or torch.float32
-    return real if real.dtype == dtype else real.to(dtype)
+    steps = _cast(x) if _is_zero(zero) else _cast(x) - zero
+    return _cast(steps * scale, out_dtype or torch.float32)
 
 
 def quantize_channels(x: Tensor, scales: Tensor, zeros: Tensor, axis: int, *limits: Any) -> Tensor:
@@ -25,6 +24,11 @@ def quantize_channels(x: Tensor, scales: Tensor, zeros: Tensor, axis: int, *limi
 
 def dequantize_channels(x: Tensor, scales: Tensor, zeros: Tensor | None, axis: int, *_range: Any, **to: Any) -> Tensor:
     return dequantize(x, *_along(axis, x, scales, zeros), **to)
+
+
+def _cast(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """`to` would be recorded as it is, where these run below the dispatcher's decompositions."""
+    return x if x.dtype == dtype else torch.ops.aten._to_copy.default(x, dtype=dtype)
 
 
 def _is_zero(zero: Any) -> bool:
