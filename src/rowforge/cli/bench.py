@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from rowforge.cli import options
-from rowforge.cli.output import Json, messages, print_json, results, working
+from rowforge.cli.output import Html, Json, check_destination, messages, print_json, results, working
 from rowforge.core.errors import BadInput
 
 Sources = Annotated[list[str] | None, typer.Argument(metavar="SOURCE", help=f"{options.SOURCE_HELP} Default: dlrm.")]
@@ -55,6 +55,7 @@ def bench(
     batch_axis: options.BatchAxes = None,
     size: options.Sizes = None,
     weights: options.Weights = None,
+    html: Html = None,
     json: Json = False,
 ) -> None:
     """Time rowforge beside its peers: one table for each source, batch, thread count and caller count."""
@@ -68,6 +69,7 @@ def bench(
         raise BadInput(f"--device takes cpu, cuda or cuda:N, not {device!r}.")
     if device != "cpu" and "-" in sources:
         raise BadInput("On a GPU each contender reads the source for itself. Save the dump to a file.")
+    check_destination("--html", html, *sources, weights)
     named = [options.source_from(name, preset, graph, None, batch_axis, device, size, weights) for name in sources]
 
     import torch
@@ -86,7 +88,8 @@ def bench(
     console, done = messages if json else results, []
     hardware |= {} if device == "cpu" else {"gpu": machine.gpu_name(device)}
     processors = [hardware.get("gpu"), hardware["cpu"], f"{hardware['cpus']} CPUs", hardware["vectors"]]
-    console.print(f"{', '.join(filter(None, processors))}; torch {versions['torch']}\n")
+    heading = f"{', '.join(filter(None, processors))}; torch {versions['torch']}"
+    console.print(f"{heading}\n")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that gigabytes of peers' files are removed.
     with closing(run_cases(cases, method, partial(messages.print, soft_wrap=True))) as pending:
         for _ in cases:
@@ -97,4 +100,10 @@ def bench(
     if json:
         setting = {"passed": passed, "hardware": hardware, "versions": versions, "method": asdict(method)}
         print_json(setting | {"cases": [asdict(result) for result in done]})
+    if html:
+        from rowforge.tools.page.bench import write_bench_page
+
+        with working():
+            write_bench_page(html, heading, cases, done)
+        messages.print(f"Wrote {html}", soft_wrap=True)
     raise typer.Exit(0 if passed else 1)

@@ -1,13 +1,12 @@
-"""The `rowforge` command."""
+"""The `rowforge` command. Each cli/NAME.py that has a function NAME is one of its subcommands."""
+
+import pkgutil
+from importlib import import_module
 
 import typer
 
-from rowforge.cli.bench import bench
+from rowforge import cli
 from rowforge.cli.output import reporting_errors
-from rowforge.cli.run import run
-from rowforge.cli.show import show
-from rowforge.cli.tokenize import tokenize
-from rowforge.cli.train import train
 
 app = typer.Typer(
     help="Compile PyTorch ranking models, check them against PyTorch, and time them.",
@@ -16,5 +15,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (run, show, bench, train, tokenize):
-    app.command()(reporting_errors(command))
+for _, name, _ in pkgutil.iter_modules(cli.__path__):
+    if name != "main" and (command := getattr(import_module(f"{cli.__name__}.{name}"), name, None)):
+        app.command()(reporting_errors(command))

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 MOST_THREADS = 1024
 MOST_ROWS = 2**31
-SOURCE_HELP = "A dump, - for standard input, or dlrm, dcn, wukong or shape_tokenizer."
+SOURCE_HELP = "A dump, - for standard input, FILE.py:FUNCTION, or dlrm, dcn, wukong or shape_tokenizer."
 
 SourceName = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP, show_default=False)]
 Preset = Annotated[str | None, typer.Option(help="A built-in model's size: dump (the default) or small.")]
@@ -31,6 +31,13 @@ Weights = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, help="A safetensors file of real values for a dump.")
 ]
 Precision = Annotated[str, typer.Option(help="exact or bf16; on the CPU also int8, and on a GPU fp8.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Refuse a graph of which ATen would run any part.")]
+BackendName = Annotated[
+    str, typer.Option(metavar="NAME", help="The compiler: rowforge, a back end of torch.compile, or module:function.")
+]
+TrialTimeout = Annotated[
+    int, typer.Option(min=1, max=86400, help="Seconds that a back end may take over one graph before it has hung.")
+]
 Threads = Annotated[
     int | None, typer.Option(min=1, max=MOST_THREADS, help="Threads a call. By default, as many as PyTorch's.")
 ]

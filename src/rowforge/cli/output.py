@@ -6,23 +6,37 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 
-from rowforge.core.errors import RowforgeError
+from rowforge.core.errors import BadInput, RowforgeError
 
 # Without markup, so that names from users' files stay text.
 results = Console(markup=False, highlight=False, emoji=False)
 messages = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one self-contained web page.")]
 
 
 def print_json(value: dict[str, Any]) -> None:
     # The round trip turns NaN and infinity, which JSON lacks, into null.
     print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2))
+
+
+def check_destination(flag: str, path: Path | None, *read: str | Path | None) -> None:
+    """Before the work starts, so that none is lost."""
+    if path is None:
+        return
+    if not os.access(path.resolve().parent, os.W_OK) or not path.resolve().parent.is_dir():
+        raise BadInput(f"{flag} {path}: its folder doesn't exist, or can't be written to.")
+    if path.exists() and not path.is_file():
+        raise BadInput(f"{flag} {path}: that isn't an ordinary file.")
+    if path.exists() and any(name and Path(name).exists() and path.samefile(name) for name in read):
+        raise BadInput(f"{flag} {path} would overwrite a file that this command reads.")
 
 
 @contextmanager

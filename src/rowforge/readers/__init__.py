@@ -12,6 +12,7 @@ from rowforge.readers.build import Options, build
 from rowforge.readers.given import Given, Sizes, Weights
 from rowforge.readers.graph import Graph, Operand
 from rowforge.readers.listing import BadLine, Incomplete, few
+from rowforge.readers.origins import origins
 
 __all__ = ["Graph", "Operand", "read", "read_text"]
 
@@ -66,7 +67,10 @@ def _graphs(lines: list[text.Line], source: str, options: Options) -> list[Graph
             skipped[listing.line] = error
     if not graphs:
         raise next(iter(skipped.values()))
+    comments = origins(lines)
     for graph in graphs:
+        for node in graph.traced.nodes:
+            node.meta["origin"] = comments.get(node.meta.get("line", 0))
         graph.notes.extend(
             f"The graph on line {line} is left out: {error}" for line, error in list(skipped.items())[:5]
         )

@@ -55,7 +55,7 @@ def build(listing: Listing, source: str, options: Options) -> Graph:
         notes.append(f"This CPU is slow at half precision, so {count} large products sum in float32 and round once.")
     notes += _value_notes(operands)
     rows = options.batch or (batch.size if batch else None)
-    return Graph(f"{source}:{listing.line}", listing.form, device, rows, operands, notes, traced.graph)
+    return Graph(f"{source}:{listing.line}", listing.form, device, rows, operands, notes, traced.graph, traced.lost)
 
 
 def _batch_symbol(listing: Listing, given: Given) -> str | None:
@@ -176,7 +176,7 @@ def _operand(slot: Slot, is_input: bool, needs: Needs, axes: dict[fx.Node, int],
         slot.is_argument,
         example,
         recipe(example, needs.of[slot.node], name),
-        slot.printed,
+        slot.printed if slot.printed is not None and slot.printed.shape == example.shape else None,
         load,
         axes.get(slot.node),
     )

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from rowforge.readers import annotations, repro
+from rowforge.readers import annotations, repro, script
 from rowforge.readers.expressions import OPERATORS, Expressions, dotted
 from rowforge.readers.listing import Annotation, Argument, Attribute, BadLine, Listing, Ref, Step, leaves
 from rowforge.readers.text import MAX_NESTING, Line, punctuation, split_commas, statement
@@ -54,6 +54,7 @@ def read(lines: list[Line]) -> list[Listing]:
             raise BadLine(listing.line, f"graphs may nest at most {MAX_NESTING} deep.")
         repro.read_arguments(lines[end:following], graphs[-1])
         _read_signature(lines[end:following], graphs[-1])
+        script.read_operands(lines[end:following], graphs[-1])
     return graphs
 
 

@@ -1,7 +1,7 @@
 """A graph that has been read: its shapes are known, and nothing is allocated until it is asked for."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -33,7 +33,8 @@ class Operand:
             return example
         if device.type == "meta":
             return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=device)
-        if (real := self.supplied() if self.supplied else self.printed) is not None:
+        printed = None if self.role == "input" and seed else self.printed  # An input has to vary with the seed.
+        if (real := self.supplied() if self.supplied else printed) is not None:
             return real.to(device, example.dtype, copy=True)
         return stand_in(self.name, seed, **(self.recipe or {})).to(device)
 
@@ -47,6 +48,7 @@ class Graph:
     operands: list[Operand]  # The arguments in order, then the constants.
     notes: list[str]
     traced: fx.Graph  # ATen on the meta device, with a placeholder for each operand.
+    lost: Mapping[str, int] = field(default_factory=dict)  # The printed operators that can't be run, counted.
 
     @cached_property
     def module(self) -> fx.GraphModule:
@@ -74,22 +76,7 @@ class Graph:
 
     def program(self, parameters: Iterable[Operand]) -> fx.Graph:
         """The graph on its device. It takes `parameters`, and reads every other operand from an attribute."""
-        program = fx.Graph()
-        taken = {operand.name: program.placeholder(operand.name) for operand in parameters}
-        copies: dict[fx.Node, Any] = {}
-
-        def copy(value: Any) -> Any:
-            if isinstance(value, fx.Node):
-                if value not in copies:
-                    copies[value] = taken.get(value.name) or program.get_attr(value.name)
-                return copies[value]
-            return self.device if isinstance(value, torch.device) else value
-
-        for node in self.traced.nodes:
-            if node.op != "placeholder":
-                args, kwargs = map_leaves(copy, (node.args, node.kwargs))
-                copies[node] = program.create_node(node.op, node.target, args, kwargs, node.name)
-        return program
+        return on_device(self.traced, [operand.name for operand in parameters], self.device)
 
     def _bind(self, parameters: list[Operand], seed: int) -> fx.GraphModule:
         program = self.program(parameters)
@@ -114,3 +101,23 @@ class Graph:
                 f"{self.where}: this graph needs {self.memory / 2**30:,.1f} GiB, and {self.device} has "
                 f"{capacity / 2**30:,.1f} GiB. Pass a smaller --batch."
             )
+
+
+def on_device(traced: fx.Graph, parameters: list[str], device: torch.device) -> fx.Graph:
+    program = fx.Graph()
+    taken = {name: program.placeholder(name) for name in parameters}
+    copies: dict[fx.Node, Any] = {}
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            if value not in copies:
+                copies[value] = taken.get(value.name) or program.get_attr(value.name)
+            return copies[value]
+        return device if isinstance(value, torch.device) else value
+
+    for node in traced.nodes:
+        if node.op != "placeholder":
+            args, kwargs = map_leaves(copy, (node.args, node.kwargs))
+            copies[node] = program.create_node(node.op, node.target, args, kwargs, node.name)
+            copies[node].meta = {key: node.meta.get(key) for key in ("line", "origin")}
+    return program

@@ -22,6 +22,13 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     return named_arguments(node.target, node.args, node.kwargs) if isinstance(node.target, OpOverload) else {}
 
 
+def set_argument(node: fx.Node, name: str, value: Any) -> None:
+    if (position := list(arguments(node)).index(name)) < len(node.args):
+        node.update_arg(position, value)
+    elif name in node.kwargs:
+        node.update_kwarg(name, value)
+
+
 def shape(node: Any) -> tuple[int, ...]:
     """Empty for whatever isn't a tensor."""
     return tuple(node.meta["val"].shape) if is_tensor(node) else ()

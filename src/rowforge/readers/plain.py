@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rowforge.core import quantized
+from rowforge.core.quantized import dequantize, dequantize_channels, quantize
 from rowforge.readers.attention import KERNELS
 from rowforge.readers.inductor import PRIMITIVES
 from rowforge.readers.values import aten
@@ -15,6 +17,7 @@ from rowforge.readers.values import aten
 PLAIN: dict[str, Callable[..., Any]] = {
     **KERNELS,
     **PRIMITIVES,
+    **quantized.PLAIN,
     "mkl._mkl_linear": lambda x, _packed, weight, bias, _batch: functional.linear(x, weight, bias),
     "mkl._mkl_reorder_linear_weight": lambda weight, *_: weight,
     "mkldnn._reorder_linear_weight": lambda weight, *_: weight,
@@ -80,37 +83,6 @@ def fused_convolution(x: Tensor, *rest: Any) -> Tensor:
 @plain("mkldnn._convolution_pointwise_")
 def fused_convolution_into(other: Tensor, x: Tensor, *rest: Any) -> Tensor:
     return other.copy_(fused_convolution(x, other, *rest))
-
-
-@plain("quantized_decomposed.quantize_per_tensor")
-def quantize(x: Tensor, scale: Any, zero: Any, low: int, high: int, dtype: torch.dtype) -> Tensor:
-    steps = torch.round(x.float() * (1.0 / scale))
-    return (steps if _is_zero(zero) else steps + zero).clamp(low, high).to(dtype)
-
-
-@plain("quantized_decomposed.dequantize_per_tensor")
-def dequantize(x: Tensor, scale: Any, zero: Any, *_range: Any, out_dtype: torch.dtype | None = None) -> Tensor:
-    steps = x.float() if _is_zero(zero) else x.float() - zero
-    real, dtype = steps * scale, out_dtype or torch.float32
-    return real if real.dtype == dtype else real.to(dtype)
-
-
-def _is_zero(zero: Any) -> bool:
-    return not isinstance(zero, Tensor) and not zero
-
-
-def _along(axis: int, x: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
-    return [None if v is None else v.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) for v in vectors]
-
-
-@plain("quantized_decomposed.quantize_per_channel")
-def quantize_channels(x: Tensor, scales: Tensor, zeros: Tensor, axis: int, *limits: Any) -> Tensor:
-    return quantize(x, *_along(axis, x, scales, zeros), *limits)
-
-
-@plain("quantized_decomposed.dequantize_per_channel")
-def dequantize_channels(x: Tensor, scales: Tensor, zeros: Tensor | None, axis: int, *_range: Any, **to: Any) -> Tensor:
-    return dequantize(x, *_along(axis, x, scales, zeros), **to)
 
 
 @plain("onednn.qlinear_pointwise")

@@ -53,6 +53,7 @@ class Recorder(TorchDispatchMode):
         self.literals: list[Slot] = []
         self.line = 0
         self.name = "value"
+        self.stands_for: str | None = None  # The printed operator, while its plain equivalent is recorded.
         self.autocast: autocast.Autocast | None = None
         self.printed_dtype: torch.dtype | None = None
         self.inferred_autocast: tuple[int, torch.dtype] | None = None
@@ -115,6 +116,7 @@ class Recorder(TorchDispatchMode):
         operands, keywords = map_leaves(self.node, (tuple(args), kwargs))
         result = self._run(op, args, kwargs)
         node = self.graph.create_node("call_function", op, operands, keywords, name=identifier(self.name))
+        node.meta["stands_for"] = self.stands_for
         self._bind(result, node)
         if isinstance(result, list | tuple):
             for index, item in enumerate(result):

@@ -35,13 +35,15 @@ def generalize(graph: fx.Graph, batch: Batch) -> None:
                 if nodes.name(node) == "unflatten":
                     _as_reshape(node)
                 if covers_axis(node) and axis == nodes.arguments(node)["dim"] % len(nodes.shape(node)):
-                    _set(node, "end", 2**63 - 1)
+                    nodes.set_argument(node, "end", 2**63 - 1)
                 elif argument := size_argument(node):
                     printed = nodes.arguments(node)[argument]
                     if argument == "end":
-                        _set(node, argument, size(printed))
+                        nodes.set_argument(node, argument, size(printed))
                     elif printed[axis] != -1:
-                        _set(node, argument, [size(old) if at == axis else old for at, old in enumerate(printed)])
+                        nodes.set_argument(
+                            node, argument, [size(old) if at == axis else old for at, old in enumerate(printed)]
+                        )
         first = next(node for node in graph.nodes if node.op != "placeholder")
 
 
@@ -72,13 +74,6 @@ class _Sizes:
 
 def _as_reshape(node: fx.Node) -> None:
     node.target, node.args = aten.reshape.default, (node.args[0], list(nodes.shape(node)))
-
-
-def _set(node: fx.Node, name: str, value: Any) -> None:
-    if (position := list(nodes.arguments(node)).index(name)) < len(node.args):
-        node.update_arg(position, value)
-    elif name in node.kwargs:
-        node.update_kwarg(name, value)
 
 
 def resize(graph: fx.Graph, batch: Batch, rows: int) -> None:

@@ -38,5 +38,5 @@ def widen_products(graph: fx.Graph) -> int:
 
 def _cast(graph: fx.Graph, node: fx.Node, dtype: torch.dtype) -> fx.Node:
     cast = graph.call_function(aten._to_copy.default, (node,), {"dtype": dtype})
-    cast.meta["val"] = blank(nodes.shape(node), dtype)
+    cast.meta = {"val": blank(nodes.shape(node), dtype), "line": node.meta.get("line")}
     return cast

@@ -42,7 +42,12 @@ class Slots:
             slot.is_weight = slot.path is not None
         elif self._names_tell or _LIFTED_STATE.match(name):
             slot.is_weight = bool(_LIFTED_STATE.match(name))
-        return self._add(slot, argument.annotation)
+        self._add(slot, argument.annotation)
+        if argument.values is not None and isinstance(slot.example, torch.Tensor):  # In the order of its memory.
+            with unrecorded():
+                flat = literal(argument.values, slot.example.dtype)
+                slot.printed = flat.as_strided(slot.example.shape, slot.example.stride())
+        return slot
 
     def constant(self, name: str, line: int, annotation: Annotation = None) -> Slot:
         if name not in self._constants:

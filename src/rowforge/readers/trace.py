@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import re
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -48,6 +49,7 @@ class Traced:
     slots: list[Slot]
     device: torch.device
     notes: list[str]
+    lost: Counter[str]
 
 
 @dataclass
@@ -81,6 +83,7 @@ class _Tracer:
         self.notes = dict.fromkeys(listing.notes)
         self.doing = "making an argument"
         self.steps = 0
+        self.lost: Counter[str] = Counter()
         self.spoiled: dict[int, Lost] = {}  # Storage that a lost value was written to.
         self.working_space: set[str] = set()
         self.constructs = Constructs(self.slots, self.notes, lambda body, values: self._body(Scope(body, values)))
@@ -105,6 +108,7 @@ class _Tracer:
             indices = [str(index) for index in lost if lost[index] == cause]
             self.notes[f"Output {few(indices, 12)} (counted from 0) is None, for want of {cause}."] = None
         graph.output(map_leaves(lambda x: None if isinstance(x, Lost) else self.recorder.node(x), result))
+        graph.output_node().meta["line"] = listing.last_line
         for slot in self.slots.all:
             if slot.node is None:
                 self.recorder.define(slot, None)
@@ -115,7 +119,7 @@ class _Tracer:
             notes.append(f"The signature is cut off after {printed} arguments. The body names {recovered} more.")
         if found := self.recorder.inferred_autocast:
             notes.append(f"The dtypes from line {found[0]} on show autocast to {found[1]}. Its casts are written out.")
-        return Traced(graph, slots, self._printed_device(), notes + self.slots.notes())
+        return Traced(graph, slots, self._printed_device(), notes + self.slots.notes(), self.lost)
 
     def _printed_device(self) -> torch.device:
         return next(
@@ -137,6 +141,8 @@ class _Tracer:
             self.recorder.line, self.doing = step.line, f"`{step.op[:100]}`"
             value = self._step(step, scope, step.annotation or first_results.get(step.name))
             scope.values[step.name] = self._check(step, value)
+            if isinstance(value, Lost):
+                self.lost[operators.family(step.op)] += 1
         self.recorder.line = scope.listing.last_line
         return self._resolve(scope.listing.result, scope)
 
@@ -200,6 +206,7 @@ class _Tracer:
             self.working_space.add(step.name)
         is_python = not step.op.startswith("torch.ops.") and "::" not in step.op
         self.recorder.name = op.rpartition(".")[2] if step.name.startswith("#") else step.name
+        self.recorder.stands_for = op if op in PLAIN else None
         self.recorder.printed_dtype = printed.dtype if is_python and isinstance(printed, TensorType) else None
         try:
             return function(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Compiles a source, checks it against PyTorch, and times both."""
+"""Compiles a source with rowforge, checks it against PyTorch, and times both."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,22 +26,40 @@ class Options:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What wasn't measured, because `compile` failed its own check, is None."""
+    """What wasn't measured, because the back end gave no result, is None."""
 
     source: str
+    backend: str
     batch: int | None
     device: str
     threads: int
     precision: str
     notes: list[str]
+    ms: dict[str, float | None]
     passed: bool = False
     reason: str = ""
     error: float | None = None
     eager_error: float | None = None
     compile_s: float | None = None
-    ms: dict[str, float | None] = field(default_factory=lambda: {"rowforge": None, "eager": None})
     calls: dict[str, int] = field(default_factory=dict)
     fallback_ops: list[Any] = field(default_factory=list)
+    fault: Any = None  # A Finding.
+    excuses: list[str] = field(default_factory=list)  # Why a result that differs from eager's is still right.
+
+    @classmethod
+    def of(cls, source: Source, workload: Workload, options: Options, backend: str = "rowforge") -> "Outcome":
+        setting = source.batch or workload.batch, str(workload.device), options.threads or torch.get_num_threads()
+        untimed: dict[str, float | None] = {timed_as(backend): None, "eager": None}
+        return cls(source.name, backend, *setting, options.precision, [*workload.notes], untimed)
+
+    def timed(self, timings: dict[str, Timing]) -> "Outcome":
+        calls = {name: timing.calls for name, timing in timings.items()}
+        return replace(self, ms={name: timing.ms for name, timing in timings.items()}, calls=calls)
+
+
+def timed_as(backend: str) -> str:
+    """torch.compile has a back end that is called eager."""
+    return "backend" if backend == "eager" else backend
 
 
 def compile_workload(workload: Workload, inputs: Inputs, options: Options) -> Any:
@@ -54,13 +72,9 @@ def _compile(task: Task, inputs: Inputs, options: Options) -> Any:
     return task.compile(inputs, threads=options.threads, strict=options.strict)
 
 
-def run(source: Source, options: Options, progress: Callable[[str], None]) -> Outcome:
-    workload = source.load()
+def run(source: Source, workload: Workload, options: Options, progress: Callable[[str], None]) -> Outcome:
     task, inputs = Task.of(workload, options.precision, source.batch), rotation(partial(workload.draw, source.batch))
-    threads = options.threads or torch.get_num_threads()
-    outcome = Outcome(
-        source.name, source.batch or workload.batch, str(workload.device), threads, options.precision, [*workload.notes]
-    )
+    outcome = Outcome.of(source, workload, options)
     progress("Compiling")
     start = perf_counter()
     try:
@@ -71,22 +85,20 @@ def run(source: Source, options: Options, progress: Callable[[str], None]) -> Ou
     progress("Checking")
     verdict = task.reference(checked_part(inputs)).judge(fast)
     progress("Timing")
-    timings = _alternate({"rowforge": fast, "eager": task.model}, inputs, workload.device)
+    timings = alternate({"rowforge": fast, "eager": task.model}, inputs, workload.device)
     return replace(
-        outcome,
+        outcome.timed(timings),
         notes=[*outcome.notes, *plan.notes],
         passed=verdict.passed,
         reason=verdict.reason,
         error=verdict.error,
         eager_error=verdict.eager_error,
         compile_s=compile_s,
-        ms={name: timing.ms for name, timing in timings.items()},
-        calls={name: timing.calls for name, timing in timings.items()},
         fallback_ops=list(plan.fallback_ops),
     )
 
 
-def _alternate(calls: dict[str, Any], inputs: Sequence[Inputs], device: torch.device) -> dict[str, Timing]:
+def alternate(calls: dict[str, Any], inputs: Sequence[Inputs], device: torch.device) -> dict[str, Timing]:
     """The check has warmed both up."""
     caller, deadline = Callers(), perf_counter() + _PATIENCE_S
     turns: dict[str, list[Turn]] = {name: [] for name in calls}

@@ -1,18 +1,23 @@
-"""Writes a dump as a script that needs PyTorch alone, with the same stand-ins as `graph.arguments`."""
+"""Writes a graph as a script that needs PyTorch alone, and that `read` reads back."""
 
 import inspect
 import textwrap
 
-from torch import Tensor
+import torch
+from torch import Tensor, fx
 
-from rowforge.readers import Graph, Operand
+from rowforge.readers import Graph, Operand, annotations
 from rowforge.readers.draw import stand_in
+from rowforge.readers.graph import on_device
 
 _SCRIPT = '''\
-"""A PyTorch graph, recovered from its printed form by rowforge."""
+"""A PyTorch graph, written out by rowforge. It runs eagerly, unless it is given a --backend to compare with."""
 
 {notes}
+import argparse
+import pkgutil
 import random
+import sys
 from math import inf, nan
 
 import torch
@@ -29,9 +34,9 @@ class Model(torch.nn.Module):
 
 def arguments(seed=0):
     """The graph's own arguments, then the constants of its module."""
-    values = [
-{values}
-    ]
+    inputs, weights = {{}}, {{}}
+{operands}
+    values = [{values}]
     return [value.to(DEVICE) if isinstance(value, torch.Tensor) else value for value in values]
 
 
@@ -41,9 +46,31 @@ def describe(value):
     return f"{{value.dtype}} {{list(value.shape)}}" if isinstance(value, torch.Tensor) else repr(value)
 
 
+def compare(backend):
+    if ":" in backend:
+        sys.path.append("")
+        graph = torch.export.export(Model(), tuple(arguments())).graph_module
+        compiled = pkgutil.resolve_name(backend)(graph, arguments())
+    else:
+        compiled = torch.compile(Model(), backend=backend, fullgraph=True, dynamic=False)
+    for seed in range(2):
+        results = []
+        for function in (compiled, Model()):
+            torch.manual_seed(0)
+            boxed = getattr(function, "_boxed_call", False)
+            results.append(function(arguments(seed)) if boxed else function(*arguments(seed)))
+        torch.testing.assert_close(*results, equal_nan=True)
+    print(f"{{backend}} agrees with eager PyTorch")
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", help="compare with a back end of torch.compile, or with module:function")
     with torch.no_grad():
-        print(describe(Model()(*arguments())))
+        if backend := parser.parse_known_args()[0].backend:
+            compare(backend)
+        else:
+            print(describe(Model()(*arguments())))
 '''
 
 
@@ -53,21 +80,42 @@ def script(graph: Graph) -> str:
         notes.append("The values passed with --weights aren't copied here: they are stand-ins too.")
     # Notes quote the dump, so whatever could end a comment is escaped.
     comments = [f"# {line}\n" for note in notes for line in textwrap.wrap(ascii(note)[1:-1], 118)]
-    forward = graph.program(graph.operands).python_code("self").src.strip()
+    tensors = [operand for operand in graph.operands if isinstance(operand.example, Tensor)]
     return _SCRIPT.format(
         notes="".join(comments),
         device=str(graph.device),
-        forward=textwrap.indent(forward, "    "),
+        forward=textwrap.indent(forward(graph.traced, [x.name for x in graph.operands], graph.device), "    "),
         stand_in=inspect.getsource(stand_in),
-        values="\n".join(f"        {_value(operand)}," for operand in graph.operands),
+        operands="\n".join(f"    {_entry(operand)} = {_value(operand)}" for operand in tensors),
+        values=", ".join(_entry(x) if isinstance(x.example, Tensor) else repr(x.example) for x in graph.operands),
     )
 
 
+def forward(traced: fx.Graph, parameters: list[str], device: torch.device) -> str:
+    """With the type of each argument in its signature."""
+    examples = {node.name: node.meta["val"] for node in traced.find_nodes(op="placeholder")}
+    body = on_device(traced, parameters, device).python_code("self").src.strip().partition("\n")[2]
+    signature = "".join(f"    {name}{_annotation(examples[name], device)},\n" for name in parameters)
+    return f"def forward(\n    self,\n{signature}):\n{body}"
+
+
+def _annotation(example: object, device: torch.device) -> str:
+    if isinstance(example, Tensor):
+        strides = "" if example.is_contiguous() else list(example.stride())
+        return f': "{annotations.describe(example.dtype, example.shape)}{strides}{device}"'
+    return "" if example is None else f': "Sym({example!r})"'
+
+
+def _entry(operand: Operand) -> str:
+    return f"{'inputs' if operand.role == 'input' else 'weights'}[{operand.name!r}]"
+
+
 def _value(operand: Operand) -> str:
-    if not isinstance(operand.example, Tensor):
-        return repr(operand.example)
-    if operand.printed is not None:
-        shape = tuple(operand.printed.shape)
-        return f"torch.tensor({operand.printed.flatten().tolist()}, dtype={operand.printed.dtype}).reshape({shape})"
     options = ", ".join(f"{name}={value!r}" for name, value in (operand.recipe or {}).items())
-    return f"stand_in({operand.name!r}, {'seed' if operand.is_argument else 0}, {options})"
+    drawn = f"stand_in({operand.name!r}, {'seed' if operand.is_argument else 0}, {options})"
+    if operand.printed is None:
+        return drawn
+    x = torch.empty_like(operand.example, device="cpu").copy_(operand.printed)
+    memory = x.as_strided((x.numel(),), (1,)).tolist()
+    spelt = f"torch.tensor({memory}, dtype={x.dtype}).as_strided({tuple(x.shape)}, {x.stride()})"
+    return f"{drawn} if seed else {spelt}" if operand.role == "input" else spelt

@@ -15,15 +15,22 @@ class Failed(Exception):
     """The object raised an error, crashed or ran out of time. The message gives the cause."""
 
 
+class Crashed(Failed):
+    """The process died."""
+
+
+class TimedOut(Failed):
+    """The call outlasted `timeout_s`."""
+
+
 class Remote:
-    def __init__(self, make: Callable[[], Any], log: Path, timeout_s: float) -> None:
-        """Forking shares the weights, but is safe only while this process has started no thread pool and no GPU."""
-        context: Any = multiprocessing.get_context("fork")
+    def __init__(self, make: Callable[[], Any], log: Path, timeout_s: float, start: str = "fork") -> None:
+        """A "fork" shares the weights, but is safe only while this process has started no thread pool and no GPU."""
+        context: Any = multiprocessing.get_context(start)
         self._pipe, far_end = context.Pipe()
-        self._log, self._timeout_s = log, timeout_s
+        self._log, self.timeout_s = log, timeout_s
         self._process = context.Process(target=_serve, args=(make, far_end, self._pipe, log))
         self._process.start()
-        os.setpgid(self._process.pid, self._process.pid)  # A group, to hold any compiler that it starts.
         far_end.close()
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -31,11 +38,11 @@ class Remote:
         self._signal(signal.SIGCONT)
         try:
             self._pipe.send((method, arguments))
-            if not self._pipe.poll(self._timeout_s):
-                raise Failed(f"took over {self._timeout_s:g} s (see --timeout)")
+            if not self._pipe.poll(self.timeout_s):
+                raise TimedOut(f"took over {self.timeout_s:g} s (see --timeout)")
             cause, result = self._pipe.recv()
         except (EOFError, ConnectionError):
-            raise Failed(self._cause_of_death()) from None
+            raise Crashed(self._cause_of_death()) from None
         finally:
             self._signal(signal.SIGSTOP)
         if cause:
@@ -45,6 +52,7 @@ class Remote:
     def close(self) -> None:
         if not self._pipe.closed:
             self._signal(signal.SIGKILL)
+            self._process.kill()  # It may not have made its group yet.
             self._process.join()
             self._pipe.close()
 
@@ -63,6 +71,7 @@ class Remote:
 
 
 def _serve(make: Callable[[], Any], pipe: Connection, near_end: Connection, log: Path) -> None:
+    os.setpgid(0, 0)  # A group, to hold any compiler that it starts.
     near_end.close()  # So that the pipe ends, and this process with it, if the parent is killed.
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)

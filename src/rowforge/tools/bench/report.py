@@ -11,21 +11,24 @@ from rowforge.tools.bench.results import Comparison, Entry, Result
 from rowforge.tools.words import count, figure
 
 
-def report(result: Result) -> Group:
+def title(result: Result) -> str:
     batch = "as printed" if result.batch is None else f"batch {result.batch}"
     callers = f", {result.callers} callers" if result.callers > 1 else ""
     place = count(result.threads, "thread") if result.device == "cpu" else result.device
-    title = f"{result.source}, {batch}, {place}{callers}{f', {result.precision}' * (result.precision != 'exact')}"
+    return f"{result.source}, {batch}, {place}{callers}{f', {result.precision}' * (result.precision != 'exact')}"
+
+
+def report(result: Result) -> Group:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1), show_edge=False)
     table.add_column("", no_wrap=True)
     for heading in ("ms", "spread", "p99\nms", "calls/s", "cores", "compile\ns", "held\nMiB", "call\nMiB"):
         table.add_column(heading, justify="right", overflow="fold")
     for entry in result.contenders:
-        table.add_row(_label(entry, result), *_cells(entry))
-    return Group(Text(title, style="bold"), table, *map(Text, _sentences(result)), Text())
+        table.add_row(label(entry, result), *_cells(entry))
+    return Group(Text(title(result), style="bold"), table, *map(Text, sentences(result)), Text())
 
 
-def _label(entry: Entry, result: Result) -> str:
+def label(entry: Entry, result: Result) -> str:
     name = entry.name if entry.precision == result.precision else f"{entry.name} {entry.precision}"
     return name if entry.threads == result.threads else f"{name} x{entry.threads}"
 
@@ -49,7 +52,7 @@ def _figure(value: float | None) -> str:
     return "" if value is None else figure(value)
 
 
-def _sentences(result: Result) -> Iterator[str]:
+def sentences(result: Result) -> Iterator[str]:
     for threads in {entry.threads for entry in result.contenders} - {result.threads}:
         yield f"x{threads}: with {count(threads, 'thread')} a call."
     yield from (_ratios(comparison, result.callers) for comparison in result.comparisons)
@@ -60,7 +63,7 @@ def _sentences(result: Result) -> Iterator[str]:
             f" at {floor.peak_flops_per_s / 1e9:,.0f} GFLOP/s + traffic {_figure(floor.traffic_ms)}."
             f" Times the floor: {', '.join(f'{name} {multiple:.2f}' for name, multiple in multiples) or 'no one ran'}."
         )
-    yield from (f"{_label(entry, result)}, {entry.status}: {entry.cause}" for entry in result.contenders if entry.cause)
+    yield from (f"{label(entry, result)}, {entry.status}: {entry.cause}" for entry in result.contenders if entry.cause)
     yield from (f"Note: {note}" for note in result.notes)
 
 

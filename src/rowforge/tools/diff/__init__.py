@@ -1,0 +1,1 @@
+"""Compares two graphs by their structure."""

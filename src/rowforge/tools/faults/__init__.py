@@ -1,0 +1,1 @@
+"""Finds where a compiler goes wrong on a graph, and shrinks the graph to that place."""

@@ -1,0 +1,88 @@
+"""Names the rewrite behind a fault of rowforge's own, by running the graph eagerly after ever more of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, fx
+
+from rowforge.capture.variants import capture
+from rowforge.core.accuracy import Inputs
+from rowforge.core.graph import copy
+from rowforge.core.layouts import restore_layouts
+from rowforge.rewrites.rule import REWRITES
+from rowforge.runtime.executable import Staged
+from rowforge.runtime.model import CompiledModel
+from rowforge.runtime.plan import Plan
+from rowforge.tools.faults.backends import Backend, Compiled
+from rowforge.tools.faults.locate import Fault, Search
+
+_MOST_REWRITES = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewriting(Backend):
+    """rowforge with only its first `allowed` rewrites, and no code generation."""
+
+    allowed: int
+    latest: Path  # Gets the name of each rewrite before it runs, since it may not return.
+
+    def compile_model(self, model: fx.GraphModule, batches: Sequence[Inputs]) -> Compiled:
+        inputs = batches[0]
+        captured = capture(model, inputs, {}, model(*map(Tensor.clone, inputs)), None, ordered=False)
+        with self._rationed():
+            return CompiledModel(captured, _unstaged)
+
+    @contextmanager
+    def _rationed(self) -> Iterator[None]:
+        fired, usual = 0, dict(REWRITES)
+
+        def counted(apply: Callable[..., Any]) -> Callable[..., Any]:
+            def attempt(*arguments: Any) -> Any:
+                nonlocal fired
+                if fired >= self.allowed:
+                    return None
+                self.latest.write_text(f"{apply.__module__}.{apply.__name__}")
+                replacement = apply(*arguments)
+                fired += replacement is not None
+                return replacement
+
+            return attempt
+
+        REWRITES.update({op: [replace(x, apply=counted(x.apply)) for x in rewrites] for op, rewrites in usual.items()})
+        try:
+            yield
+        finally:
+            REWRITES.update(usual)
+
+
+def _unstaged(graph: fx.Graph) -> Staged:
+    graph = copy(graph)
+    restore_layouts(graph)
+    return Staged(graph, Plan([], []))
+
+
+def blame(search: Search, fault: Fault) -> tuple[str | None, str]:
+    """The rewrite at fault, if any, and a sentence about it."""
+    latest, backend = search.trials.folder / "rewrite", search.trials.backend
+
+    def fails(allowed: int) -> bool:
+        rationed = Rewriting(backend.name, backend.options, allowed=allowed, latest=latest)
+        return search.repeats(fault.case, fault.failure, rationed) is not None
+
+    if not fails(_MOST_REWRITES):
+        return None, "No rewrite is at fault: the rewritten graph is right in eager, so look at code generation."
+    passing, failing = -1, 0
+    while failing < _MOST_REWRITES and not fails(failing):
+        passing, failing = failing, 2 * failing or 1
+    if not failing:
+        return None, "No rewrite is at fault: it fails without any, so look at capture."
+    name = latest.read_text()
+    while failing - passing > 1:
+        if fails(middle := (passing + failing) // 2):
+            failing, name = middle, latest.read_text()
+        else:
+            passing = middle
+    return name, f"The rewrite at fault is {name}."
