@@ -73,7 +73,7 @@ def replacing(old, new):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda metadata, _: metadata.update(rowforge="2"), "format version 2"),
+        (lambda metadata, _: metadata.update(rowforge="3"), "format version 3"),
         (lambda metadata, _: metadata.pop("rowforge"), "weights but no model"),
         (lambda metadata, _: metadata.update(model=json.dumps([])), "damaged"),
         (lambda _, weights: weights.pop("top.0.weight"), "damaged"),

@@ -71,7 +71,7 @@ class Values:
         if family(node) in (aten.reshape, aten.expand, aten.full):
             at = int(family(node) is not aten.full)
             args = (*args[:at], None, *args[at + 1 :])
-        args, kwargs = fx.map_arg((args, kwargs), argument)  # type: ignore[assignment]
+        args, kwargs = fx.map_arg((args, kwargs), argument)
         if family(node) in (aten.reshape, aten.expand, aten.full):
             args = (*args[:at], shape, *args[at + 1 :])
         result = call(self.parts.graph, target, *args, **kwargs)
@@ -87,7 +87,7 @@ class Values:
     def known(self, node: fx.Node) -> Tensor | None:
         """The value for one row, if it is the same in every call and after every `refresh`."""
         if node.op == "placeholder":
-            return self._known[name].cpu() if (name := node.meta.get("weight")) in self._known else None
+            return self._known[name].cpu() if (name := node.meta.get("weight", "")) in self._known else None
         if family(node) is aten.expand and node in self.uniform:
             source = self.known(node.all_input_nodes[0])
             return None if source is None else source.expand(self.shape(node))

@@ -42,8 +42,8 @@ def resolve(option: Any, captured: Captured, example: list[Tensor]) -> Shared | 
         x, label, shape = given[at], structure.labels[at], list(example[at].shape)
         if shape[:1] != [rows + excess] or (x.users and sizes(x)[0] - int(excess) != batch):
             raise BadInput(
-                f"{label} can't be shared: its first axis isn't the model's batch. It has shape {shape}, and the example "
-                f"has {rows} rows. Repeat it on every row of the example. A bag's ids and offsets are shared together."
+                f"{label} can't be shared: its first axis isn't the model's batch. It has shape {shape}, and the "
+                f"example has {rows} rows. Repeat it on every row. A bag's ids and offsets are shared together."
             )
         if x in written or not is_static(sizes(x)[1:2] if at in columns else ()):
             raise Unsupported(f"{label} can't be shared: the model writes to it, or the number of its columns varies.")
@@ -79,20 +79,7 @@ def _is_pair(entry: Any) -> bool:
 
 
 def _find(name: Any, structure: Structure) -> list[int]:
-    """All tensors in an argument, or under a key at any depth."""
-    arguments = list(structure.args)
-    if type(name) is int and -len(arguments) <= name < len(arguments):
-        start, key = arguments[name], None
-    else:
-        start, key = name, f"[{name!r}]"
-    found = [
-        at
-        for at, label in enumerate(structure.labels)
-        if label == start
-        or label.startswith((f"{start}[", f"{start}<"))
-        or (type(name) is str and key and key in label)
-    ]
-    if not found:
+    if not (found := structure.find(name)):
         raise BadInput(
             f"shared= lists {name!r}, which is no position, name or dict key of a tensor, nor (position, columns). "
             f"The example has {', '.join(structure.labels):.400}."

@@ -54,12 +54,13 @@ def write(path: Path, captured: Captured, features: Any) -> None:
         metadata = {"rowforge": str(VERSION), "model": json.dumps(model), "features": json.dumps(features)}
     except (TypeError, ValueError) as error:
         raise BadInput(f"features has to be plain JSON data: {error}.") from error
+    write_tensors(path, captured.weights, metadata)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     try:
         with replacing(path) as temporary:
-            temporary.touch()
-            mode = temporary.stat().st_mode  # safetensors would make the file private.
-            save_file({name: weight.contiguous() for name, weight in captured.weights.items()}, temporary, metadata)
-            temporary.chmod(mode)
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, temporary, metadata)
     except (OSError, safetensors.SafetensorError) as error:
         raise BadInput(f"{path} can't be written: {getattr(error, 'strerror', None) or error}.") from error
 

@@ -1,6 +1,6 @@
 """How a model's arguments nest and what its tensors are, and the generated function that holds a call to that."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rowforge.core.errors import BadArgument
-from rowforge.torch_compat import TreeSpec, tree_flatten
+from rowforge.torch_compat import TreeSpec, tree_flatten, tree_unflatten
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,32 @@ class Structure:
             self._take(f"kwargs[{source.name(label)}]", part, label)
         source.add(f"return [{', '.join(self._tensors)}]")
         self.flatten = source.build()
+
+    def unflatten(self, tensors: Iterable[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        rest = iter(tensors)
+
+        def filled(part: Any) -> Any:
+            if isinstance(part, Packed):
+                return tree_unflatten(list(map(filled, part.leaves)), part.spec)
+            if type(part) is dict:
+                return {key: filled(item) for key, item in part.items()}
+            if type(part) in (tuple, list):
+                return type(part)(map(filled, part))
+            return next(rest) if isinstance(part, Slot) else part
+
+        return filled(tuple(self.args.values())), filled(self.kwargs)
+
+    def find(self, name: Any) -> list[int]:
+        """The tensors in the argument at a position or of a name, or under a dict key at any depth."""
+        arguments = list(self.args)
+        start = arguments[name] if type(name) is int and -len(arguments) <= name < len(arguments) else name
+        return [
+            at
+            for at, label in enumerate(self.labels)
+            if label == start
+            or label.startswith((f"{start}[", f"{start}<"))
+            or (type(name) is str and f"[{name!r}]" in label)
+        ]
 
     def _take(self, expression: str, part: Any, label: str) -> None:
         source = self._source

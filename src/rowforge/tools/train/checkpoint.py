@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from rowforge.core.errors import BadInput
+from rowforge.runtime.saved import write_tensors
 from rowforge.tools.train.options import Job
 
 VERSION = 1
@@ -39,14 +39,7 @@ class Checkpoint:
             raise BadInput(f"{self.path} is damaged ({error}). {advice}") from None
 
     def write(self, tensors: dict[str, Tensor], position: dict[str, Any]) -> None:
-        partial = self.path.with_name(f"{self.path.name}.partial")
-        try:
-            save_file(tensors, partial, {"run": self.run, "position": json.dumps(position)})
-            partial.replace(self.path)
-        except SafetensorError as error:
-            raise BadInput(f"{self.path} can't be written: {error}") from None
-        finally:
-            partial.unlink(missing_ok=True)
+        write_tensors(self.path, tensors, {"run": self.run, "position": json.dumps(position)})
 
     def discard(self) -> None:
         self.path.unlink(missing_ok=True)

@@ -7,7 +7,8 @@ import numpy as np
 from rich.progress import Progress
 
 from rowforge.core.errors import BadInput
-from rowforge.tools.train.encoding import UNKNOWN, Encoding, Sparse, as_tensors
+from rowforge.tools.train.encoding import Encoding, Sparse, as_tensors
+from rowforge.tools.train.ids import UNKNOWN
 from rowforge.tools.train.options import Job, Task
 from rowforge.tools.train.rows import Rows
 from rowforge.tools.train.split import Split

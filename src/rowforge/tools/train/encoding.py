@@ -1,6 +1,5 @@
 """The feature encoding: which columns feed which inputs of a model, and how. It is saved with the model, as JSON."""
 
-import zlib
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -12,10 +11,10 @@ import torch
 from torch import Tensor
 
 from rowforge.core.errors import BadInput
-from rowforge.tools.train.rows import Rows, canonical
+from rowforge.tools.train.ids import UNKNOWN, IntegerIds, crc32, parse_integers
+from rowforge.tools.train.rows import NO_NUMBER, Rows, canonical
 
 VERSION = 1
-UNKNOWN = 0  # The id of every value that is not in the vocabulary.
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,11 @@ class Dense:
 
     def encode(self, rows: Rows) -> pa.Array:
         read = {column: rows.numbers(column) for column in self.columns}
-        matrix = np.stack([number.encode(read[number.column]) for number in self.numbers], axis=1, dtype=np.float32)
+        with np.errstate(over="ignore"):
+            lines = np.array([number.encode(read[number.column]) for number in self.numbers], np.float32)
+        for number, line in zip(self.numbers, lines, strict=True):
+            rows.refuse(number.column, np.isinf(line), "is too large for a float32.")
+        matrix = lines.T
         return pa.FixedSizeListArray.from_arrays(matrix.ravel(), len(self.numbers))
 
 
@@ -83,17 +86,59 @@ class Sparse:
     def _known(self) -> pa.Array:
         return canonical(pa.array(self.vocabulary, pa.string()))
 
+    @cached_property
+    def _known_integers(self) -> IntegerIds:
+        return IntegerIds(self._known)
+
     def encode(self, rows: Rows) -> pa.Array:
+        if self.separator is None and (integers := rows.integers(self.column)) is not None:
+            if self.buckets:
+                return pa.array(1 + crc32(integers.cast(pa.string()).fill_null("")) % self.buckets)
+            return self._known_integers.find(integers)
         values, row_of_each = rows.categories(self.column, self.separator)
         if self.buckets:
-            hashes = map(zlib.crc32, values.dictionary.cast(pa.binary()).to_pylist())
-            places = pa.array(np.fromiter(hashes, np.int64) % self.buckets)
+            places = pa.array(crc32(values.dictionary) % self.buckets)
         else:
             places = pc.index_in(values.dictionary, self._known).cast(pa.int64())
         ids = pc.add(places, 1).take(values.indices).fill_null(UNKNOWN)
-        if self.separator is None:
-            return ids
-        return pa.LargeListArray.from_arrays(np.searchsorted(row_of_each, np.arange(len(rows) + 1)), ids)
+        return ids if self.separator is None else _bags(ids, row_of_each, len(rows))
+
+
+@dataclass(frozen=True)
+class Ids:
+    """As `Sparse`, for a column that has the model's own ids. Without `missing`, a row has to have one."""
+
+    column: str
+    separator: str | None = None
+    missing: int | None = None
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        if self.separator == "" or not isinstance(self.missing, int | None):
+            raise ValueError(f"`{self.column}` has an empty separator, or a missing id that is no integer")
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.column]
+
+    def encode(self, rows: Rows) -> pa.Array:
+        if self.separator is not None or (ids := rows.integers(self.column)) is None:
+            values, row_of_each = rows.categories(self.column, self.separator)
+            text = pc.if_else(pc.is_in(pc.ascii_lower(values.dictionary), NO_NUMBER), None, values.dictionary)
+            ids, whole = parse_integers(text)
+            wrong = row_of_each[(~whole & text.is_valid().to_numpy(zero_copy_only=False))[values.indices.to_numpy()]]
+            rows.refuse(self.column, np.isin(np.arange(len(rows)), wrong), "is not a whole number, as an id has to be.")
+            ids = ids.take(values.indices)
+            if self.separator is not None:
+                return _bags(ids.drop_null(), row_of_each[ids.is_valid().to_numpy(zero_copy_only=False)], len(rows))
+        if ids.null_count and self.missing is None:
+            advice = "is no id. Fill it in, or give this feature a `missing` id."
+            rows.refuse(self.column, ids.is_null().to_numpy(zero_copy_only=False), advice)
+        return ids.fill_null(self.missing) if ids.null_count else ids
+
+
+def _bags(ids: pa.Array, row_of_each: np.ndarray, rows: int) -> pa.Array:
+    return pa.LargeListArray.from_arrays(np.searchsorted(row_of_each, np.arange(rows + 1)), ids)
 
 
 @dataclass(frozen=True)
@@ -129,14 +174,15 @@ class Encoding:
             raise BadInput(f"the feature encoding is damaged: {error}") from None
 
 
-def feature_from_json(kind: str, **fields: Any) -> Dense | Sparse:
+def feature_from_json(kind: str, **fields: Any) -> Any:
     def frozen(fields: dict[str, Any]) -> dict[str, Any]:
         return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
     if kind == "dense":
-        return Dense(tuple(Number(**frozen(number)) for number in fields.pop("numbers")), **fields)
-    if kind == "sparse":
-        return Sparse(**frozen(fields))
+        numbers = fields.pop("numbers")
+        return Dense(tuple(Number(x) if isinstance(x, str) else Number(**frozen(x)) for x in numbers), **fields)
+    if kind in ("sparse", "id"):
+        return (Sparse if kind == "sparse" else Ids)(**frozen(fields))
     raise ValueError(f"no input is of the kind `{kind}`")
 
 

@@ -1,6 +1,6 @@
 """The values of a batch of rows. A value reads the same whether it came as text or typed, from CSV or Parquet."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +17,12 @@ LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 def canonical(text: pa.StringArray) -> pa.StringArray:
     """One spelling for each category. Saved encodings rely on this: a change to it needs a new version of them."""
-    text = pc.utf8_trim_whitespace(pc.utf8_normalize(text, "NFKD"))
-    text = pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")  # pandas saves 31 as 31.0 in a column with a gap.
+    if (
+        odd := pc.invert(pc.ascii_is_alnum(text))
+    ).true_count:  # These steps are slow, and most ids have no use for them.
+        tidy = pc.utf8_trim_whitespace(pc.utf8_normalize(text.filter(odd), "NFKD"))
+        tidy = pc.replace_substring_regex(tidy, r"^(-?\d+)\.0+$", r"\1")  # pandas saves 31 as 31.0 beside a gap.
+        text = pc.replace_with_mask(text, odd, tidy)
     lower = pc.ascii_lower(text)
     return pc.if_else(pc.is_in(lower, BOOLEANS), lower, text)
 
@@ -29,9 +33,17 @@ class Rows:
     source: str = "table"
     first: int = 1  # The number of the first row, for messages.
     decimal: str = "."
+    blank: int = 0  # Rows without any value, which were left out.
 
     def __len__(self) -> int:
         return self.batch.num_rows
+
+    def slice(self, start: int, length: int) -> "Rows":
+        return replace(self, batch=self.batch.slice(start, length), first=self.first + start, blank=0)
+
+    def copy(self) -> "Rows":
+        """One that doesn't keep a larger batch alive."""
+        return replace(self, batch=self.batch.take(np.arange(len(self))))
 
     def refuse(self, column: str, bad: np.ndarray, problem: str) -> None:
         """Raises at the first bad row, if there is one."""
@@ -72,6 +84,11 @@ class Rows:
             column, (values != 0) & (values != 1), "is not 0 or 1. Pass --threshold T to count T and above as positive."
         )
         return values == 1
+
+    def integers(self, column: str) -> pa.Int64Array | None:
+        """If the column is of that type. They mean what their digits do, and are far quicker to encode."""
+        values = self.batch[column]
+        return values.cast(pa.int64()) if pa.types.is_integer(values.type) and values.type != pa.uint64() else None
 
     def holds_bags(self, column: str, separator: str) -> bool:
         values = self.batch[column]

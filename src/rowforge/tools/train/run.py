@@ -3,18 +3,23 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from rich.progress import Progress
+from torch import Tensor
 
 import rowforge
 from rowforge.core.errors import BadInput
 from rowforge.models.stand_ins import seeded
 from rowforge.models.tabular import RANKERS, Field, Ranker, example_inputs
+from rowforge.runtime.model import CompiledModel
 from rowforge.tools.train.checkpoint import Checkpoint
 from rowforge.tools.train.dataset import Dataset, prepare
 from rowforge.tools.train.encoding import Dense, Sparse
 from rowforge.tools.train.fit import Trainer
 from rowforge.tools.train.metrics import evaluate
 from rowforge.tools.train.options import Job
+
+_EXAMPLE_ROWS = 199
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,21 @@ def untrained(job: Job, data: Dataset) -> Ranker:
     return model
 
 
+def compiled(model: Ranker) -> CompiledModel:
+    """On made-up rows: if real bags happened to be empty, the file would hold a model for empty bags alone."""
+    example: list[Tensor] = []
+    shared: list[int] = []
+    for seed, field in enumerate(model.fields):
+        tensors = example_inputs([field], _EXAMPLE_ROWS, seed)
+        if field.shared and not all(other.shared for other in model.fields):
+            shared += range(len(example), len(example) + len(tensors))
+            ids, *offsets = example_inputs([field], 1, seed)
+            repeated = torch.cat([ids] * _EXAMPLE_ROWS)
+            tensors = (repeated, torch.arange(0, len(repeated), len(ids))) if offsets else (repeated,)
+        example += tensors
+    return rowforge.compile(model, tuple(example), shared=shared)
+
+
 def train(job: Job, progress: Progress | None = None) -> Report:
     progress = progress or Progress(disable=True)
     if job.model not in RANKERS:
@@ -60,8 +80,7 @@ def train(job: Job, progress: Progress | None = None) -> Report:
         model, at = trainer.fit(checkpoint, progress), trainer.at
         del trainer  # Frees a copy of the tables, before compiling makes one.
         progress.add_task("Compiling", total=None)
-        # Not real rows: if their bags happened to be empty, the file would hold a model for empty bags alone.
-        fast = rowforge.compile(model, example_inputs(model.fields))
+        fast = compiled(model)
         metrics = evaluate(fast, data.test.batches())
         rows = {"training": data.training.rows, "validation": data.validation.rows, "test": data.test.rows}
         notes = list(data.notes())

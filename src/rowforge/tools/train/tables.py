@@ -49,6 +49,17 @@ def folded(name: str) -> str:
     return name.strip().strip('"').casefold()
 
 
+def position(column: str, names: Sequence[str], source: str, advice: str = "") -> int:
+    found = [k for k, name in enumerate(names) if name == column]
+    found = found or [k for k, name in enumerate(names) if folded(name) == folded(column)]
+    if len(found) > 1:
+        raise BadInput(f"{source}: columns {found[0] + 1} and {found[1] + 1} are both `{column}`. Rename one.")
+    if not found:
+        hint = "".join(f" Did you mean `{name}`?" for name in difflib.get_close_matches(column, names, 1))
+        raise BadInput(f"{source}: no column `{column}` among {', '.join(names):.400}.{hint or advice}")
+    return found[0]
+
+
 def require_file(path: Path) -> None:
     if not path.is_file():  # A pipe won't do, since a table is read more than once.
         raise BadInput(f"{path}: {'not a regular file' if path.exists() else 'no such file'}.")
@@ -69,37 +80,30 @@ class Table:
             self.names = self.header.names if self.header else pa.parquet.read_schema(path).names
         except (pa.ArrowException, OSError, csv.Error) as error:
             raise self._unreadable(error) from None
-        self.positions = [self._position(column) for column in columns]
+        advice = " If it has no header, name its columns with --names, or pass --criteo."
+        advice *= bool(self.header and not self.layout.names)
+        self.positions = [position(column, self.names, str(path), advice) for column in columns]
 
     def __iter__(self) -> Iterator[Rows]:
-        first = 1
+        filled = filter(len, self.read())
+        if (rows := next(filled, None)) is None:
+            raise BadInput(f"{self.path}: the table has no rows.")
+        yield rows
+        yield from filled
+
+    def read(self, groups: range | None = None, first: int = 1) -> Iterator[Rows]:
+        """Batches that may be empty. Of a Parquet file, only these row groups, which start at row `first`."""
         try:
-            for arrays in self._text_batches(self.header) if self.header else self._parquet_batches():
-                rows = Rows(pa.record_batch(arrays, self.columns), str(self.path), first, self.layout.decimal)
-                first += len(rows)
-                if len(rows):
-                    yield rows
+            for arrays, blank in self._text_batches(self.header) if self.header else self._parquet_batches(groups):
+                yield Rows(pa.record_batch(arrays, self.columns), str(self.path), first, self.layout.decimal, blank)
+                first += len(arrays[0])
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise self._unreadable(error) from None
-        if first == 1:
-            raise BadInput(f"{self.path}: the table has no rows.")
 
     def _unreadable(self, error: Exception) -> BadInput:
         if isinstance(error, UnicodeError) or "UTF8" in str(error):
             return BadInput(f"{self.path}: the text is not {self.layout.encoding}. Pass --encoding, such as cp1252.")
         return BadInput(f"{self.path}: {error}")
-
-    def _position(self, column: str) -> int:
-        found = [k for k, name in enumerate(self.names) if name == column]
-        found = found or [k for k, name in enumerate(self.names) if folded(name) == folded(column)]
-        if len(found) > 1:
-            raise BadInput(f"{self.path}: columns {found[0] + 1} and {found[1] + 1} are both `{column}`. Rename one.")
-        if not found:
-            hint = "".join(f" Did you mean `{name}`?" for name in difflib.get_close_matches(column, self.names, 1))
-            if self.header and not hint and not self.layout.names:
-                hint = " If it has no header, name its columns with --names, or pass --criteo."
-            raise BadInput(f"{self.path}: no column `{column}` among {', '.join(self.names):.400}.{hint}")
-        return found[0]
 
     def _find_header(self) -> Header:
         """The line and delimiter that give the most of the wanted columns, so that titles above it do no harm."""
@@ -129,13 +133,13 @@ class Table:
 
         return max(candidates, key=merit)
 
-    def _parquet_batches(self) -> Iterator[list[pa.Array]]:
-        names = [self.names[position] for position in self.positions]
+    def _parquet_batches(self, groups: range | None) -> Iterator[tuple[list[pa.Array], int]]:
+        names = [self.names[at] for at in self.positions]
         with pa.parquet.ParquetFile(self.path, buffer_size=BLOCK_BYTES, pre_buffer=False) as file:
-            for batch in file.iter_batches(BATCH_ROWS, columns=names):
-                yield [batch[name] for name in names]
+            for batch in file.iter_batches(BATCH_ROWS, groups, names):
+                yield [batch[name] for name in names], 0
 
-    def _text_batches(self, header: Header) -> Iterator[list[pa.Array]]:
+    def _text_batches(self, header: Header) -> Iterator[tuple[list[pa.Array], int]]:
         def skip_if_blank(row: pa.csv.InvalidRow) -> str:
             return "error" if row.text.strip(f' \t"\x1a{header.delimiter}') else "skip"
 
@@ -157,7 +161,7 @@ class Table:
             for batch in batches:
                 self._refuse_open_quote(batch.columns[-1], header)
                 filled = without_empty_rows(batch)
-                yield [filled.column(position) for position in self.positions]
+                yield [filled.column(at) for at in self.positions], len(batch) - len(filled)
 
     def _refuse_open_quote(self, last_column: pa.Array, header: Header) -> None:
         """In any other column, an unclosed quote leaves its row short. In the last, it silently eats later rows."""
