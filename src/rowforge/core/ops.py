@@ -3,9 +3,13 @@
 from torch import Tensor
 from torch.nn import functional
 
+from rowforge.torch_compat import FakeTensor
+
 DEEPEST = 1 << 16  # A sum of this many products of bytes fits in an int32.
 STEPS = 254  # Across a quantized row. The last of a byte's 255 lets zero fall on a step.
 SMALLEST_STEP = 1e-36
+
+WITHIN = "within"  # For `closed`: the offsets end with the last bag's end, and may leave out ids at either end.
 
 
 def bag(
@@ -15,12 +19,25 @@ def bag(
     weights: Tensor | None,
     mode: str,
     padding: int | None,
-    closed: bool,
+    closed: bool | str,
 ) -> Tensor:
     """Pools rows of `table`. Without `offsets` a bag is the last axis of `ids`; `closed` offsets end with the total."""
+    if offsets is not None and closed == WITHIN:
+        if isinstance(offsets, FakeTensor):
+            return table.new_empty((offsets.shape[0] - 1, table.shape[1]))
+        part = slice(int(offsets[0]), int(offsets[-1]))
+        return bag(
+            table, ids[part], offsets - offsets[0], None if weights is None else weights[part], mode, padding, True
+        )
     if offsets is not None:
         return functional.embedding_bag(
-            ids, table, offsets, mode=mode, per_sample_weights=weights, include_last_offset=closed, padding_idx=padding
+            ids,
+            table,
+            offsets,
+            mode=mode,
+            per_sample_weights=weights,
+            include_last_offset=bool(closed),
+            padding_idx=padding,
         )
     weights = None if weights is None else weights.reshape(-1, ids.shape[-1])
     pooled = functional.embedding_bag(

@@ -184,4 +184,7 @@ OPERATIONS: dict[str, Callable[..., Val]] = {
     "log1p": maths.log1p,
     "tanh": maths.tanh,
     "erf": maths.erf,
+    "pow": lambda x, y: x.intrinsic("pow", y),
+    "sin": maths.sin,
+    "cos": maths.cos,
 }

@@ -2,6 +2,7 @@
 
 import math
 
+from rowforge.core.ops import WITHIN
 from rowforge.cpu.code import F32, I8, I16, I64, S8, Pointer, Val, Variable
 from rowforge.cpu.expressions import Cursor, Scope, Spot, strides, vectors
 from rowforge.cpu.maths import multiply_add
@@ -56,11 +57,12 @@ class LookupEmitter:
             with self.code.when(number + following < count, likely=True):
                 bound.set((offsets + number + following).load().to(I64))
         start, stop = (bound.get() for bound in bounds)
-        scope.refuse(number.eq(0) & start.ne(0), Fault.FIRST_OFFSET, start, 0)
+        if step.closed != WITHIN:
+            scope.refuse(number.eq(0) & start.ne(0), Fault.FIRST_OFFSET, start, 0)
         bad_start = start.outside(self.end + 1)
         bad = bad_start | (stop < start) | (stop > self.end)
         scope.refuse(bad, Fault.OFFSET, bad_start.select(start, stop), self.end)
-        if step.closed and not ignores_trailing_ids(step):
+        if step.closed is True and not ignores_trailing_ids(step):
             scope.refuse((number + 2).eq(count) & stop.ne(self.end), Fault.LAST_OFFSET, stop, self.end)
         bad |= weights.ne(self.end)
         return bad.select(0, start), bad.select(0, stop)

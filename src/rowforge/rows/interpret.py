@@ -107,11 +107,12 @@ class _Run:
         ids = self.strided(step.ids)
         offsets, weights = (self.strided(view) if view else None for view in (step.offsets, step.weights))
         if offsets is not None:
-            self.refuse(Fault.FIRST_OFFSET, offsets[:1][offsets[:1] != 0], 0)
+            if step.closed != ops.WITHIN:
+                self.refuse(Fault.FIRST_OFFSET, offsets[:1][offsets[:1] != 0], 0)
             self.refuse(Fault.OFFSET, offsets[(offsets > len(ids)) | (offsets < offsets.cummax(0).values)], len(ids))
-            if step.closed and not ignores_trailing_ids(step):
+            if step.closed is True and not ignores_trailing_ids(step):
                 self.refuse(Fault.LAST_OFFSET, offsets[-1:][offsets[-1:] != len(ids)], len(ids))
-        used = ids[: offsets[-1]] if offsets is not None and step.closed else ids
+        used = ids[offsets[0] : offsets[-1]] if offsets is not None and step.closed else ids
         self.refuse(Fault.INDEX, used[(used < 0) | (used >= len(table))], len(table))
         return ops.bag(
             table, ids, offsets, weights if weights is None else weights.float(), step.mode, step.padding, step.closed

@@ -176,7 +176,7 @@ class Lookup:
     weights: View | None = None
     mode: str = "sum"
     padding: int | None = None
-    closed: bool = False
+    closed: bool | str = False
     epilogue: Expr = field(default_factory=Sum)
     labels: tuple[str, str] = field(default=("", ""), repr=False, compare=False)  # Of the ids and the offsets.
 

@@ -15,6 +15,7 @@ from rowforge.core.graph import family, sizes, value
 from rowforge.rows.builder import Value
 from rowforge.rows.ir import NARROW, Apply, Checked, Lookup, Map, Pick, Product, Role, Sum, View
 from rowforge.rows.lowering import Lowering, lowers
+from rowforge.rows.matmul import dots, is_better_unpacked
 
 aten = torch.ops.aten
 
@@ -106,16 +107,10 @@ def _layer_norm(row: Lowering, x: fx.Node, shape: list[int], gain: Any, bias: An
     return normal + row.read(bias) if bias else normal
 
 
-def _dots(left: Value, right: Value) -> Value:
-    """[..., m, k] and [..., n, k] to [..., m, n]."""
-    terms = left.stored().moved(lambda x: x.unsqueeze(-2)) * right.stored().moved(lambda x: x.unsqueeze(-3))
-    return terms.reduce("add", [len(terms.shape) - 1]).moved(lambda x: x.squeeze(-1))
-
-
 @lowers(aten.bmm.default)
 def _bmm(row: Lowering, left: fx.Node, right: fx.Node) -> Value:
     _floats(row)
-    return _dots(row.read(left), row.read(right).moved(lambda x: x.mT))
+    return dots(row.read(left), row.read(right).moved(lambda x: x.mT))
 
 
 @lowers(aten.linear.default)
@@ -147,8 +142,11 @@ def _is_packed(row: Lowering, weight: fx.Node) -> bool:
 
 
 def _product(row: Lowering, source: Value, weight: fx.Node) -> Value:
-    if not _is_packed(row, weight):
-        return _dots(source.moved(lambda x: x.unsqueeze(-2)), row.read(weight)).reshape(row.shape)
+    plain = value(weight).dtype is torch.float32
+    if not _is_packed(row, weight) or (plain and is_better_unpacked(source, sizes(weight)[0])):
+        return dots(source if len(source.shape) > 1 else source.moved(lambda x: x[None]), row.read(weight)).reshape(
+            row.shape
+        )
     out = row.scratch(row.shape, row.dtype)
     row.steps.append(Product(out, source.expr, row.whole(weight, Role.WEIGHT), Sum(row.dtype)))
     return row.load(out)

@@ -3,8 +3,10 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, Protocol
 
+import sympy
 import torch
 from torch import Tensor, fx
 
@@ -94,6 +96,9 @@ class _Assembler:
         return kernel
 
     def _rows(self, batch: Size) -> Any:
+        if isinstance(batch, sympy.Mul) and not self.analysis.batch_axis(batch):  # Tokens.
+            factors = (self._rows(int(factor) if factor.is_Integer else factor) for factor in batch.args)
+            return reduce(partial(self._call, operator.mul), factors)
         if (place := self.analysis.batch_axis(batch)) is None:
             return batch
         position, axis, excess = place
