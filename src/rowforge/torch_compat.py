@@ -282,3 +282,35 @@ def aot_compile(program: Any, path: str, callers: int) -> Any:
 
     library = aot_compile(program.module(), *program.example_inputs, options={"aot_inductor.output_path": path})
     return AOTIModelContainerRunnerCpu(str(library), callers)
+
+
+# How Dynamo's graphs enter and leave no_grad and autocast, and a call in them that does nothing.
+MODE_SWITCHES = (
+    torch._C._set_grad_enabled,
+    torch.amp._enter_autocast,
+    torch.amp._exit_autocast,
+    torch._C._log_api_usage_once,
+)
+
+
+def is_written(example: torch.Tensor) -> bool:
+    """Whether Dynamo's graph writes to this example value, or to a view of it, at any point."""
+    return example._version > 0
+
+
+def backend_fake_mode() -> Any:
+    return torch._guards.TracingContext.get().fake_mode
+
+
+def with_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, list(inputs))
+
+
+def with_aot_autograd(module: fx.GraphModule, inputs: Sequence[Any], decomposed: Sequence[Any], **stages: Any) -> Any:
+    """`stages` are AOTAutograd's compilers and partitioner. The `decomposed` operators are written out in others."""
+    from torch._decomp import get_decompositions
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(decompositions=get_decompositions(decomposed), **stages)(module, inputs)

@@ -63,6 +63,7 @@ def _whole(*tensors: Any) -> Carried:
 
 
 @_rule(aten.expand, aten._to_copy, aten._prelu_kernel, aten.masked_fill, aten.floor_divide, aten.hardswish)
+@_rule(aten.threshold, aten.mish, aten.celu)
 @_rule(aten.full, aten.full_like, aten.zeros_like, aten.ones_like, aten.leaky_relu, aten.hardsigmoid, aten.softplus)
 def _broadcast(node: fx.Node, *args: Any) -> Carried:
     return [(x, range(_rank(node) - _rank(x), _rank(node))) for x in args if is_tensor(x)]
@@ -74,7 +75,7 @@ def _permute(node: fx.Node, x: fx.Node, dims: list[int]) -> Carried:
     return [(x, [order.index(axis) for axis in range(_rank(x))])]
 
 
-@_rule(aten.slice, aten._softmax, aten._log_softmax)
+@_rule(aten.slice, aten._softmax, aten._log_softmax, aten._safe_softmax, aten.cumsum)
 def _along(node: fx.Node, x: fx.Node, dim: int, *_: Any) -> Carried:
     return [(x, _except(x, [dim]))]
 
@@ -90,6 +91,7 @@ def _cat(node: fx.Node, parts: list[fx.Node], dim: int) -> Carried:
 
 
 @_rule(aten.sum, aten.mean, aten.amax, aten.amin, aten.var, aten.linalg_vector_norm)
+@_rule(aten.argmax, aten.argmin, aten.any, aten.all, aten.logsumexp, aten.std)
 def _reduce(node: fx.Node, x: fx.Node, *_: Any) -> Carried:
     along = reduced_axes(x, arguments(node).get("dim"))
     return [(x, _except(x, along, kept=_rank(node) == _rank(x)))]
@@ -103,6 +105,11 @@ def _layer_norm(node: fx.Node, x: fx.Node, shape: list[int], *others: Any) -> Ca
 @_rule(aten.linear, ops.integer_linear, ops.quantized_linear)
 def _linear(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None = None) -> Carried:
     return [(x, _except(x, [-1])), *_whole(weight, bias)]
+
+
+@_rule(aten.convolution)
+def _convolution(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None, *_: Any) -> Carried:
+    return [(x, _except(x, range(1, _rank(x)))), *_whole(weight, bias)]
 
 
 @_rule(aten.bmm)

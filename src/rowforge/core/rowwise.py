@@ -31,8 +31,11 @@ from rowforge.core.graph import (
 
 aten = torch.ops.aten
 
+LARGEST_ROW = 1 << 18  # Bytes. Past this, keeping a row in cache is a lost cause, and ATen threads inside it.
+
 MIXES = "it mixes rows"
 VARIES = "the size of a row varies"
+RECUT = "it only says anew what the rows are"
 NO_RULE = "there is no native code for it"
 
 
@@ -74,6 +77,7 @@ class Analysis:
         leading += [x.meta["requests"] for x in self._inputs if "requests" in x.meta]
         bags = [sizes(node)[0] for node in graph.nodes if is_ragged(node) and not is_static(sizes(node))]
         self._batches = [self.batch, *(extent for extent in (*leading, *bags) if self.batch_axis(extent))]
+        self._tokens = {(count, 1) for count in graph.output_node().meta.get("tokens", ())}
         self.constants = derived_from(graph, weights(graph))
         self.rows: dict[fx.Node, Rows] = {}
         self.obstacles: dict[fx.Node, str] = {}  # Why an operator can't run one row at a time.
@@ -105,6 +109,8 @@ class Analysis:
 
     def _seed(self, node: fx.Node) -> Rows | None:
         shape = sizes(node)
+        if shape[:2] in self._tokens and is_static(shape[1:]):
+            return Rows(shape[0])
         if self._is_one_row(node):
             return Rows(1)
         exact = [Rows(batch, axis) for batch in self._batches for axis, extent in enumerate(shape) if extent == batch]
@@ -116,11 +122,14 @@ class Analysis:
 
     def _is_one_row(self, node: fx.Node) -> bool:
         """A value whose size doesn't follow the batch is a batch of one, and one row has no other to mix with."""
-        return (self.batch == 1 or not isinstance(self.batch, int)) and is_static(sizes(node))
+        alone = self.batch == 1 or not isinstance(self.batch, int)
+        return alone and is_static(sizes(node)) and sizes(node)[:2] not in self._tokens
 
     def _follow(self, node: fx.Node) -> Rows:
         if node.op != "call_function" or not is_tensor(node):
             raise Unsupported(NO_RULE)
+        if family(node) is aten.reshape and self._changes_tokens(node):
+            raise Unsupported(RECUT)
         carried = carried_axes(node) if not is_ragged(node) else []
         if is_ragged(node) or (self._is_one_row(node) and all(self._is_one_row(x) for x, _ in carried or ())):
             rows = self._seed(node)
@@ -136,6 +145,10 @@ class Analysis:
             raise Unsupported("it takes a number that varies from call to call")
         row_shape(node, rows)
         return rows
+
+    def _changes_tokens(self, reshape: fx.Node) -> bool:
+        before, after = sizes(reshape.all_input_nodes[0])[:2], sizes(reshape)[:2]
+        return before != after and not self._tokens.isdisjoint((before, after))
 
     def _through_reshape(self, node: fx.Node, x: fx.Node) -> Rows:
         if x not in self.rows:
@@ -178,6 +191,11 @@ def row_shape(node: fx.Node, rows: Rows | None) -> tuple[int, ...]:
     if not is_static(shape):
         raise Unsupported(VARIES)
     return tuple(shape)
+
+
+def fits_a_row(shape: Sequence[Size]) -> bool:
+    """Whether a value with its rows first can be native. Rewrites ask, since ATen is better left with its own forms."""
+    return len(shape) > 1 and is_static(shape[1:]) and 0 not in shape and 4 * math.prod(shape[1:]) <= LARGEST_ROW
 
 
 def lead(node: fx.Node, rows: Rows) -> int:

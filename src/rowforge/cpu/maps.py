@@ -7,13 +7,14 @@ from itertools import product
 
 import torch
 
-from rowforge.cpu.code import F32, Pointer, Val, share
+from rowforge.cpu.code import F32, I32, Pointer, Val, share, vector
 from rowforge.cpu.expressions import ELEMENTS, OPERATIONS, Cursor, Scope, Spot, strides, vectors
 from rowforge.cpu.maths import multiply_add
 from rowforge.rows.ir import Apply, Map, View, substitute, views
 
 _WIDE_BYTES = 1 << 15
-_LONGEST_CHAIN = 256  # Additions to one sum. A longer run also adds up its own rounding errors.
+_TALLEST = 8
+_LONGEST_CHAIN = 128  # Additions to one sum. A longer run also adds up its own rounding errors.
 
 Strip = Sequence[tuple[int, int]]  # The offsets and widths handled at once along one axis.
 Position = dict[int, tuple[Val, Strip]]  # By axis; axis 0 is the rows.
@@ -72,12 +73,21 @@ class MapEmitter:
 
     def _tile(self, kept: list[int]) -> dict[int, int]:
         """Independent sums hide latency, and in a product each load serves a line of the tile."""
-        tile = {}
-        is_product = isinstance(self.step.value, Apply) and all(isinstance(x, View) for x in self.step.value.args)
-        for axis, most in zip(kept[::-1], (4, self.scope.target.registers // 8 + 1 if is_product else 1), strict=False):
-            count = math.ceil(self.extents[axis] / self._lanes(axis)) if axis else most
-            tile[axis] = math.ceil(count / math.ceil(count / most))
+        first, *others = sorted(kept[::-1], key=lambda axis: axis != self.axis)
+        tile = {first: self._even(first, 4)}
+        if others:
+            factors = self.step.value.args if isinstance(self.step.value, Apply) else ()
+            is_product = bool(factors) and all(isinstance(x, View) for x in factors)
+            moving = [view for view in views(factors) if strides(view)[first]]
+            second = next((axis for axis in others if not any(strides(view)[axis] for view in moving)), others[0])
+            sums = self.scope.target.registers * 3 // 4 if is_product else 4
+            tile[second] = self._even(second, min(sums // tile[first], _TALLEST if second else 4))
         return tile
+
+    def _even(self, axis: int, most: int) -> int:
+        """The size of a tile, such that the last one isn't much smaller."""
+        count = math.ceil(self.extents[axis] / self._lanes(axis)) if axis else most
+        return math.ceil(count / math.ceil(count / most))
 
     def _lanes(self, axis: int) -> int:
         return self.scope.target.lanes if axis == self.axis else 1
@@ -90,7 +100,7 @@ class MapEmitter:
         span = self.unroll.get(axis, 1) * self._lanes(axis)
 
         def inside(start: Val, count: int) -> None:
-            self._nest(axes[1:], position | {axis: (start, vectors(count, self._lanes(axis)))}, body)
+            self._nest(axes[1:], position | {axis: (start, self._strip(axis, count))}, body)
 
         if axis == 0:
             tiled = self.scope.rows // span * span
@@ -109,6 +119,13 @@ class MapEmitter:
         if rest:
             with code.when(self.scope.part.eq(0) if split else code.constant(0).eq(0)):
                 inside(code.constant(strips * span), rest)
+
+    def _strip(self, axis: int, count: int) -> Strip:
+        """A last vector steps back to be full where it can: doing elements again is cheaper than piecing one up."""
+        lanes = self._lanes(axis)
+        if axis and axis not in self.folded and self.extents[axis] >= lanes:
+            return [(min(offset, count - lanes), lanes) for offset in range(0, count, lanes)]
+        return vectors(count, lanes)
 
     def _cursor(self, position: Position) -> Cursor:
         def locate(view: View) -> Pointer:
@@ -141,36 +158,57 @@ class MapEmitter:
             for spot in spots
         ]
         sums = [self.code.variable(start) for start in starts]
+        *outer, inner = sorted(self.folded, key=lambda axis: axis == self.axis)
         terms = math.prod(math.ceil(self.extents[axis] / self._lanes(axis)) for axis in self.folded)
-        compensated = step.reduce == "add" and step.out.dtype is torch.float32 and terms > _LONGEST_CHAIN
-        lost = [self.code.variable(start) for start in starts] if compensated else []
+        in_chains = step.reduce == "add" and step.out.dtype is torch.float32 and terms > _LONGEST_CHAIN
+        totals = [self.code.variable(start) for start in starts] if in_chains else sums
 
-        def accumulate(inner: Position) -> None:
-            cursor = self._cursor(inner)
-            for index, spot in enumerate(self._spots(inner)):
-                total = sums[index].get()
+        def accumulate(at: Position) -> None:
+            cursor = self._cursor(at)
+            for partial, spot in zip(sums, self._spots(at), strict=True):
+                total = partial.get()
                 fused = step.reduce == "add" and isinstance(step.value, Apply) and step.value.op == "mul"
-                if fused and not compensated and total.element == F32 and spot.width == total.width:
+                if fused and total.element == F32 and spot.width == total.width:
                     assert isinstance(step.value, Apply)
                     a, b = (cursor.evaluate(factor, spot) for factor in step.value.args)
-                    sums[index].set(multiply_add(a, b, total))
+                    partial.set(multiply_add(a, b, total))
                     continue
                 term = cursor.evaluate(step.value, spot)
                 term = term if term.width == total.width else term.shuffle(range(total.width), identity)
-                sums[index].set(combine(total, term))
-                if compensated:
-                    lost[index].set(lost[index].get() + (term - (sums[index].get() - total)))
+                partial.set(combine(total, term))
 
-        self._nest(sorted(self.folded, key=lambda axis: axis == self.axis), position, accumulate)
+        def chains(at: Position) -> None:
+            lanes = self._lanes(inner)
+            end, rest = self.extents[inner] // lanes * lanes, self.extents[inner] % lanes
+            if rest:
+                accumulate(at | {inner: (self.code.constant(end), [(0, rest)])})
+            with self.code.loop(0, max(end, 1), _LONGEST_CHAIN * lanes) as low:
+                with self.code.loop(low, (low + _LONGEST_CHAIN * lanes).min(end), lanes) as index:
+                    accumulate(at | {inner: (index, [(0, lanes)])})
+                for total, partial, start in zip(totals, sums, starts, strict=True):
+                    total.set(total.get() + partial.get())
+                    partial.set(start)
+
+        self._nest(outer if in_chains else [*outer, inner], position, chains if in_chains else accumulate)
+        results = [total.get() for total in totals]
         cursor = self._cursor(position)
-        for index, spot in enumerate(spots):
-            total = sums[index].get()
-            if compensated:  # With an infinite sum, what was lost is NaN.
-                total = (total.intrinsic("fabs") < math.inf).select(total + lost[index].get(), total)
-            while total.width > spot.width:
-                half = total.width // 2
-                total = combine(total.shuffle(range(half)), total.shuffle(range(half, total.width)))
-            cursor.store(step.out, spot, total)
+        for spot, result in zip(spots, _across(results, combine) if self.axis in self.folded else results, strict=True):
+            cursor.store(step.out, spot, result)
+
+
+def _across(sums: list[Val], combine: Callable[[Val, Val], Val]) -> list[Val]:
+    """Folds the lanes of each vector. As they shrink, two share a register, and one instruction serves both."""
+    count, width = len(sums), sums[0].width
+    while width > 1:
+        lanes, width = sums[0].width, width // 2
+        pairs = list(zip(sums[::2], [*sums[1::2], sums[-1]], strict=False))
+        order = [lane for lane in range(2 * lanes) if lane // width % 2 == 0]
+        sums = [combine(*(_shuffle(a, b, [lane + half for lane in order]) for half in (0, width))) for a, b in pairs]
+    return [sums[index // sums[0].width].lane(index % sums[0].width) for index in range(count)]
+
+
+def _shuffle(a: Val, b: Val, lanes: list[int]) -> Val:
+    return Val(a.code, a.code.builder.shuffle_vector(a.ir, b.ir, vector(I32, len(lanes))(lanes)))
 
 
 def _identity(step: Map) -> float:

@@ -2,16 +2,27 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy
 from numpy.polynomial import Chebyshev, Polynomial
 
 from rowforge.cpu.code import F32, I32, Val
 
-_LN2_HIGH = math.floor(math.log(2) * 2**12) / 2**12  # Short, so that its whole multiples are exact.
-_LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # Adding it leaves no bits for a fraction.
+_LARGEST_ANGLE = 2.0**12
+
+
+def _in_parts(number: float, bits: Sequence[int]) -> list[float]:
+    """All but the last are short, so that their whole multiples are exact."""
+    parts: list[float] = []
+    for count in bits:
+        parts.append(math.floor((number - sum(parts)) * 2**count) / 2**count)
+    return [*parts, number - sum(parts)]
+
+
+_LN2_HIGH, _LN2_LOW = _in_parts(math.log(2), (12,))
+_HALF_PI = _in_parts(math.pi / 2, (11, 23, 35))
 
 
 def multiply_add(a: Val, b: Val | float, c: Val | float) -> Val:
@@ -74,6 +85,29 @@ def log(x: Val) -> Val:
 def log1p(x: Val) -> Val:
     rounded = x + 1
     return (rounded.eq(1) | x.eq(math.inf)).select(x, log(rounded) * (x / (rounded - 1)))
+
+
+def _wave(x: Val, quarters: int) -> Val:
+    """sin(x + quarters * pi / 2). Beyond `_LARGEST_ANGLE` too few bits are left, and the C library takes over."""
+    shifted = multiply_add(x, 2 / math.pi, _ROUNDER)
+    n, rest = shifted - _ROUNDER, x
+    for part in _HALF_PI:
+        rest = multiply_add(n, -part, rest)
+    square, quadrant = rest * rest, shifted.bits_as(I32) + quarters
+    sine = multiply_add(_polynomial(square, _taylor(3, 11)) * square, rest, rest)
+    near = (quadrant & 1).eq(0).select(sine, _polynomial(square, _taylor(0, 12)))
+    result = x.code.variable((near.bits_as(I32) ^ (quadrant & 2) << 30).bits_as(F32))
+    far = x.intrinsic("fabs") > _LARGEST_ANGLE
+    with x.code.when(far.lane_bits().ne(0), likely=False):
+        result.set(far.select(x.intrinsic("cos" if quarters else "sin"), result.get()))
+    return result.get()
+
+
+def _taylor(first: int, stop: int) -> list[float]:
+    return [(-1) ** (k // 2) / math.factorial(k) for k in range(first, stop, 2)]
+
+
+sin, cos = partial(_wave, quarters=0), partial(_wave, quarters=1)
 
 
 @cache

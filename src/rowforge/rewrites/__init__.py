@@ -1,18 +1,35 @@
-"""Graph to graph, for every device."""
+"""Graph to graph."""
 
 from collections.abc import Callable
 
 from torch import fx
 
-from rowforge.core.graph import copy, depends_on_layout, prune
+from rowforge.core.graph import copy, depends_on_layout, is_tensor, mutates, prune, value, weights
 from rowforge.core.layouts import remember_layouts
-from rowforge.rewrites import lookups, norms, products, quantized, shapes  # noqa: F401  (they register rewrites)
+from rowforge.rewrites import (  # noqa: F401  (they register their rewrites)
+    attention,
+    compounds,
+    folding,
+    jagged,
+    lookups,
+    norms,
+    positions,
+    products,
+    quantized,
+    shapes,
+    units,
+)
+from rowforge.rewrites.pieces import compute_only_what_is_used, take_parts_back
 from rowforge.rewrites.repeats import merge_repeats
-from rowforge.rewrites.rule import sweep
+from rowforge.rewrites.rule import OPTIMIZATIONS, Fixed, sweep
+from rowforge.rewrites.siblings import merge_pointwise, merge_products
+from rowforge.rewrites.tokens import cut_into_tokens
+
+AfterPass = Callable[[fx.Graph], None]
 
 
-def simplify(graph: fx.Graph, after_pass: Callable[[fx.Graph], None] = lambda _: None) -> fx.Graph:
-    """Returns a rewritten copy."""
+def simplify(graph: fx.Graph, after_pass: AfterPass = lambda _: None) -> fx.Graph:
+    """Returns a copy with one spelling of each thing, for any device."""
     graph = copy(graph)
     prune(graph)
     remember_layouts(graph)
@@ -20,4 +37,32 @@ def simplify(graph: fx.Graph, after_pass: Callable[[fx.Graph], None] = lambda _:
         return graph
     while sweep(graph) + merge_repeats(graph):
         after_pass(graph)
+    return graph
+
+
+def optimize(graph: fx.Graph, after_pass: AfterPass = lambda _: None, *, live: bool = False) -> fx.Graph:
+    """Returns a copy of a simplified graph that suits the CPU's native code. `live` weights change between calls."""
+    elsewhere = any(is_tensor(node) and not value(node).is_cpu for node in graph.nodes)
+    if elsewhere or depends_on_layout(graph) or any(map(mutates, graph.nodes)):
+        return graph
+    graph = copy(graph)
+    constant = Fixed(graph, weights(graph))
+    fixed = Fixed(graph, []) if live else constant
+
+    def settle() -> None:
+        after_pass(graph)
+        while sweep(graph, fixed=constant) + merge_repeats(graph) + sweep(graph, OPTIMIZATIONS, fixed):
+            after_pass(graph)
+
+    settle()
+    compute_only_what_is_used(graph, constant)
+    settle()
+    if merge_products(graph, fixed):
+        after_pass(graph)
+    while merge_pointwise(graph, fixed):
+        after_pass(graph)
+    take_parts_back(graph)
+    settle()
+    cut_into_tokens(graph, constant)
+    after_pass(graph)
     return graph

@@ -9,7 +9,7 @@ from rowforge.core import ops
 from rowforge.core.axes import reduced_axes
 from rowforge.core.graph import arguments, family, is_static, sizes, value
 from rowforge.rewrites.rule import Fidelity, Site, rewrite
-from rowforge.rewrites.shapes import shape_of
+from rowforge.rewrites.shapes import is_native_float, shape_of
 
 aten = torch.ops.aten
 
@@ -45,7 +45,7 @@ def even_offsets_as_axis(site: Site, table: fx.Node, ids: fx.Node, offsets: Any,
 
 @rewrite(Fidelity.REASSOCIATES, aten.sum.dim_IntList, aten.mean.dim)
 def pool_while_looking_up(site: Site, x: fx.Node, dims: Any, keep: bool, dtype: Any) -> fx.Node | None:
-    if family(x) is not aten.embedding or len(x.users) > 1 or dtype or value(x).dtype is not torch.float32:
+    if family(x) is not aten.embedding or len(x.users) > 1 or dtype or not is_native_float(x):
         return None
     table, ids, *_ = arguments(x).values()
     bag = sizes(ids)[-1:]

@@ -7,6 +7,7 @@ from torch import fx
 
 from rowforge.core.graph import arguments, value
 from rowforge.rewrites.rule import Fidelity, Site, rewrite
+from rowforge.rewrites.shapes import cast, is_native_float
 
 aten = torch.ops.aten
 
@@ -28,14 +29,23 @@ def drop_position_of_extreme(site: Site, x: fx.Node, dim: int, keep: bool) -> fx
     aten._native_batch_norm_legit.default,
     aten._native_batch_norm_legit_no_training.default,
 )
-def batch_norm_as_affine(site: Site, x: fx.Node, gain: Any, bias: Any, mean: Any, variance: Any, *_: Any) -> Any:
-    """The scale and shift depend on weights alone. Images are left to ATen, which takes one pass over them."""
+def batch_norm_as_affine(site: Site, x: fx.Node, *_: Any) -> Any:
+    """Among convolutions, an image's is left whole, to be folded into one or to take ATen one pass."""
     given, rank = arguments(site.producer), value(x).ndim
-    if given.get("training") or not site.only_first_used or rank > 3 or value(x).dtype is not torch.float32:
+    if given.get("training") or not site.only_first_used or not is_native_float(x):
         return None
+    if rank > 3 and site.node.graph.find_nodes(op="call_function", target=aten.convolution.default):
+        return None
+    scale, shift = (site.call(aten.reshape.default, term, [-1, *[1] * (rank - 2)]) for term in scale_and_shift(site))
+    scaled = site.call(aten.mul.Tensor, cast(site, x, torch.float32), scale)
+    return cast(site, site.call(aten.add.Tensor, scaled, shift), value(x).dtype)
+
+
+def scale_and_shift(site: Site) -> tuple[fx.Node, fx.Node]:
+    """Of a batch norm. They depend on weights alone."""
+    given = arguments(site.producer)
+    gain, bias, mean, variance = (x and cast(site, x, torch.float32) for x in list(given.values())[1:5])
     scale = site.call(aten.rsqrt.default, site.call(aten.add.Tensor, variance, given["eps"]))
     scale = site.call(aten.mul.Tensor, scale, gain) if gain else scale
     shift = site.call(aten.neg.default, site.call(aten.mul.Tensor, mean, scale))
-    shift = site.call(aten.add.Tensor, shift, bias) if bias else shift
-    scale, shift = (site.call(aten.reshape.default, term, [-1, *[1] * (rank - 2)]) for term in (scale, shift))
-    return site.call(aten.add.Tensor, site.call(aten.mul.Tensor, x, scale), shift)
+    return scale, site.call(aten.add.Tensor, shift, bias) if bias else shift

@@ -2,14 +2,15 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+import torch
 from torch import fx
 
-from rowforge.core.graph import arguments, call, family, prune
+from rowforge.core.graph import Size, arguments, call, derived_from, family, has_effect, prune, sizes, value
 from rowforge.core.layouts import is_pinned
 
 
@@ -25,6 +26,7 @@ class Site:
     node: fx.Node
     producer: fx.Node
     index: int | None
+    fixed: Container[fx.Node] = ()  # The nodes that are computed once, before any call.
 
     @property
     def only_first_used(self) -> bool:
@@ -33,6 +35,30 @@ class Site:
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         return call(self.node.graph, target, *args, **kwargs)
+
+    def reshape(self, x: fx.Node, shape: Sequence[Size]) -> fx.Node:
+        """The shape has to be `is_simple`."""
+        x = x.all_input_nodes[0] if x.target is torch.ops.aten.reshape.default else x
+        if sizes(x) == tuple(shape):
+            return x
+        return self.call(torch.ops.aten.reshape.default, x, [n if isinstance(n, int) else -1 for n in shape])
+
+
+def is_simple(shape: Sequence[Size]) -> bool:
+    """Whether `reshape` can work out whatever varies in it."""
+    return sum(not isinstance(extent, int) for extent in shape) <= 1 and 0 not in shape
+
+
+class Fixed:
+    """The nodes that follow from `sources` alone, among those of the graph and those that are added to it."""
+
+    def __init__(self, graph: fx.Graph, sources: Sequence[fx.Node]) -> None:
+        self._known = dict.fromkeys(graph.nodes, False) | dict.fromkeys(derived_from(graph, sources), True)
+
+    def __contains__(self, node: Any) -> bool:
+        if isinstance(node, fx.Node) and node not in self._known:
+            self._known[node] = not has_effect(node) and all(x in self for x in node.all_input_nodes)
+        return self._known.get(node, False)
 
 
 @dataclass(frozen=True)
@@ -43,33 +69,40 @@ class Rewrite:
     fidelity: Fidelity
 
 
-REWRITES: dict[Any, list[Rewrite]] = defaultdict(list)
+Rules = dict[Any, list[Rewrite]]
+REWRITES: Rules = defaultdict(list)  # These only respell, and suit every device.
+OPTIMIZATIONS: Rules = defaultdict(list)  # These suit native code on the CPU.
 
 
-def rewrite(fidelity: Fidelity, *operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(apply: Callable[..., Any]) -> Callable[..., Any]:
-        for op in operators:
-            REWRITES[op].append(Rewrite(apply, fidelity))
-        return apply
+def _registering(rules: Rules) -> Callable[..., Callable[[Callable[..., Any]], Callable[..., Any]]]:
+    def decorator(fidelity: Fidelity, *operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        def register(apply: Callable[..., Any]) -> Callable[..., Any]:
+            for op in operators:
+                rules[op].append(Rewrite(apply, fidelity))
+            return apply
 
-    return register
+        return register
+
+    return decorator
 
 
-def sweep(graph: fx.Graph) -> list[Rewrite]:
-    """Tries every node once, and returns the rewrites that fired."""
+rewrite, optimization = _registering(REWRITES), _registering(OPTIMIZATIONS)
+
+
+def sweep(graph: fx.Graph, rules: Rules = REWRITES, fixed: Container[fx.Node] = ()) -> list[Rewrite]:
+    """Tries every node that isn't fixed once, and returns the rewrites that fired."""
     fired = []
     for node in list(graph.nodes):
-        if (
-            node.op != "call_function"
-            or not node.users
-            or is_pinned(node)
-            or isinstance(node.meta.get("val"), list | tuple)
-        ):
+        if node.op != "call_function" or not node.users or is_pinned(node) or isinstance(value(node), list | tuple):
             continue
-        site = Site(node, *node.args) if node.target is operator.getitem else Site(node, node, None)
-        for candidate in REWRITES.get(site.producer.target) or REWRITES[family(site.producer)]:
+        producer, index = node.args if node.target is operator.getitem else (node, None)
+        site = Site(node, producer, index, fixed)
+        candidates = rules.get(producer.target) or rules.get(family(producer)) or []
+        if torch.Tag.pointwise in getattr(producer.target, "tags", ()):
+            candidates = [*candidates, *rules.get(torch.Tag.pointwise, ())]
+        for candidate in candidates if node not in fixed else ():
             with graph.inserting_before(node):
-                replacement = candidate.apply(site, *arguments(site.producer).values())
+                replacement = candidate.apply(site, *arguments(producer).values())
             if replacement is not None:
                 replace(node, replacement)
                 fired.append(candidate)

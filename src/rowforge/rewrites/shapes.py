@@ -31,6 +31,24 @@ def shape_of(site: Site, x: fx.Node) -> list[Any]:
     ]
 
 
+def cast(site: Site, x: fx.Node, dtype: torch.dtype) -> fx.Node:
+    return x if value(x).dtype is dtype else site.call(aten._to_copy.default, x, dtype=dtype)
+
+
+def is_native_float(x: fx.Node) -> bool:
+    return value(x).dtype is torch.float32 or (value(x).dtype is torch.bfloat16 and value(x).is_cpu)
+
+
+def padded(site: Site, x: fx.Node, axis: int, before: int, after: int, fill: float = 0) -> fx.Node:
+    def filler(extent: int) -> list[fx.Node]:
+        shape = shape_of(site, x)
+        shape[axis] = extent
+        return [site.call(aten.full.default, shape, fill, dtype=value(x).dtype, device=value(x).device)]
+
+    parts = [*(filler(before) if before else []), x, *(filler(after) if after else [])]
+    return site.call(aten.cat.default, parts, axis) if len(parts) > 1 else x
+
+
 @rewrite(Fidelity.EXACT, aten.sym_size.int)
 def read_sizes_from_inputs(site: Site, x: fx.Node, dim: int) -> Any:
     """So that no value has to exist only to be measured."""

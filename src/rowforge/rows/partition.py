@@ -20,14 +20,12 @@ from rowforge.core.graph import (
     value,
 )
 from rowforge.core.layouts import is_pinned
-from rowforge.core.rowwise import NO_RULE, Analysis, lead
-from rowforge.rows import pointwise, structured  # noqa: F401  (they register their lowerings)
+from rowforge.core.rowwise import LARGEST_ROW, NO_RULE, RECUT, Analysis, lead
+from rowforge.rows import pointwise, softmax, structured  # noqa: F401  (they register their lowerings)
 from rowforge.rows.fuse import fuse
 from rowforge.rows.ir import Map, Program, Role, views
 from rowforge.rows.lowering import Lowering, Source
 from rowforge.torch_compat import tensors_of
-
-LARGEST_ROW = 1 << 18  # Bytes. Past this, keeping a row in cache is a lost cause, and ATen threads inside it.
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Partition:
         self.fallbacks = [
             Fallback(operator_name(node), node.name, self.reasons[node])
             for node in live
-            if node in self.reasons and _does_work(node)
+            if self.reasons.get(node, RECUT) != RECUT and _does_work(node)
         ]
 
     def region(self, nodes: list[fx.Node]) -> Region:

@@ -32,10 +32,35 @@ def _gelu(x: Value, approximate: str) -> Value:
 
 
 def _power(x: Value, exponent: Any) -> Value:
-    if isinstance(exponent, Value) or abs(exponent) not in (0.5, 1, 2, 3, 4):
-        raise Unsupported("there is native code only for square roots and small whole powers")
-    power = x.apply("sqrt") if abs(exponent) == 0.5 else reduce(Value.__mul__, [x] * int(abs(exponent)))
-    return 1 / power if exponent < 0 else power
+    if not isinstance(exponent, Value) and abs(exponent) in (0.5, 1, 2, 3, 4, 5, 6, 7, 8):
+        power = x.apply("sqrt") if abs(exponent) == 0.5 else reduce(Value.__mul__, [x] * int(abs(exponent)))
+        return 1 / power if exponent < 0 else power
+    if not x.dtype.is_floating_point:
+        raise Unsupported("there is native code only for small powers of integers")
+    return x.apply("pow", exponent)
+
+
+def _softplus(x: Value, beta: float = 1, limit: float = 20) -> Value:
+    return x.where(x * beta > limit, (x * beta).apply("exp").apply("log1p") / beta)
+
+
+def _lerp(x: Value, y: Value, weight: Any) -> Value:
+    """From the nearer end, so that it reaches each exactly."""
+    weight = x.builder.coerce(weight, x.dtype)
+    return (x + weight * (y - x)).where(weight.apply("abs") < 0.5, y + (weight - 1) * (y - x))
+
+
+def _logit(x: Value, eps: float | None) -> Value:
+    x = x if eps is None or eps < 0 else clamp(x, eps, 1 - eps)
+    return (x / (-x + 1)).apply("log")
+
+
+def _without_specials(x: Value, nan: float | None, high: float | None, low: float | None) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    largest = torch.finfo(value(x.builder.node).dtype).max  # type: ignore[attr-defined]
+    y = x.where(x.apply("ne", math.inf), largest if high is None else high)
+    return y.where(x.apply("ne", -math.inf), -largest if low is None else low).where(x.apply("eq", x), nan or 0)
 
 
 def _whole_division(op: str, x: Value, divisor: Any) -> Value:
@@ -82,7 +107,18 @@ _FORMULAS: dict[Any, Callable[..., Value]] = {
     aten.leaky_relu: lambda x, slope: x.where(x > 0, x * slope),
     aten._prelu_kernel: lambda x, slope: x.where(x > 0, x * slope),
     aten.elu: lambda x, alpha, scale, rate: x.where(x > 0, (x * rate).apply("expm1") * alpha) * scale,
-    aten.softplus: lambda x, beta, limit: x.where(x * beta > limit, (x * beta).apply("exp").apply("log1p") / beta),
+    aten.softplus: _softplus,
+    aten.mish: lambda x: x * _softplus(x).apply("tanh"),
+    aten.celu: lambda x, alpha: x.where(x > 0, (x / alpha).apply("expm1") * alpha),
+    aten.threshold: lambda x, limit, low: x.builder.coerce(low, x.dtype).where(x.apply("le", limit), x),
+    aten.addcdiv: lambda x, y, z, scale: x + _scaled(x, y, scale) / z,
+    aten.lerp: _lerp,
+    aten.logit: _logit,
+    aten.nan_to_num: _without_specials,
+    aten.sign: lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    aten.log2: lambda x: x.apply("log") / math.log(2),
+    aten.log10: lambda x: x.apply("log") / math.log(10),
+    aten.logical_xor: lambda x, y: x.apply("ne", y),
     aten.hardsigmoid: lambda x: clamp(x + 3, 0, 6) / 6,
     aten.hardswish: lambda x: x * clamp(x + 3, 0, 6) / 6,
     aten.floor: _rounding("floor"),
@@ -93,7 +129,7 @@ _FORMULAS: dict[Any, Callable[..., Value]] = {
     aten.logical_or: lambda x, y: x.apply("maximum", y),
     aten.logical_not: lambda x: x.apply("eq", 0),
 }
-_PRIMITIVES = ("neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "maximum", "minimum")
+_PRIMITIVES = ("neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "maximum", "minimum")
 _PRIMITIVES_OF_BITS = ("bitwise_and", "bitwise_or", "bitwise_xor")
 _FORMULAS |= {
     getattr(aten, op): lambda x, *others, op=op: x.apply(op, *others) for op in _PRIMITIVES + _PRIMITIVES_OF_BITS
@@ -123,6 +159,11 @@ def _compare(row: Lowering, x: fx.Node, y: Any) -> Value:
 def _isnan(row: Lowering, x: fx.Node) -> Value:
     number = row.read(x, torch.float32)
     return number.apply("ne", number)
+
+
+@lowers(aten.isinf)
+def _isinf(row: Lowering, x: fx.Node) -> Value:
+    return row.read(x, torch.float32).apply("abs").apply("eq", math.inf)
 
 
 @lowers(aten.bitwise_not)

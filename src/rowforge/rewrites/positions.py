@@ -1,0 +1,133 @@
+"""Operators that rank, count or place along a short axis, as comparisons with the positions on it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from rowforge.core.graph import arguments, family, is_static, is_tensor, sizes, value
+from rowforge.rewrites.rule import Fidelity, Site, is_simple, optimization
+from rowforge.rewrites.shapes import cast
+
+aten = torch.ops.aten
+
+_SHORT = 64  # Comparing all pairs of so many still takes less than a call to ATen.
+_DTYPES = (torch.float32, torch.int64, torch.int32)
+
+
+def _axis(x: fx.Node, dim: int | None, most: float = _SHORT) -> int | None:
+    """The axis, if it is short and within a row."""
+    if dim is None or value(x).ndim < 2 or not is_simple(sizes(x)):
+        return None
+    extent = sizes(x)[dim]
+    return dim % value(x).ndim if isinstance(extent, int) and extent <= most else None
+
+
+def _positions(site: Site, count: int, after: int, dtype: torch.dtype = torch.int32) -> fx.Node:
+    """With `after` axes of one."""
+    return site.reshape(site.call(aten.arange.default, count, dtype=dtype, device="cpu"), (count, *[1] * after))
+
+
+def _spread(site: Site, x: fx.Node, axis: int) -> fx.Node:
+    return site.reshape(x, (*sizes(x)[:axis], 1, *sizes(x)[axis:]))
+
+
+def _typed(site: Site, x: fx.Node) -> fx.Node:
+    return cast(site, x, value(site.node).dtype)
+
+
+def _is_nan(site: Site, x: fx.Node) -> fx.Node:
+    return site.call(aten.ne.Tensor, x, x)
+
+
+@optimization(Fidelity.EXACT, aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)
+def first_extreme(site: Site, x: fx.Node, dim: int | None, keep: bool) -> fx.Node | None:
+    """As in ATen, the first of equals wins, and a NaN beats any number."""
+    if (axis := _axis(x, dim, math.inf)) is None or value(x).dtype not in _DTYPES:
+        return None
+    fold = aten.amax.default if family(site.producer) in (aten.argmax, aten.max) else aten.amin.default
+    if site.index == 0:
+        return site.call(fold, x, [axis], keep)
+    best = site.call(aten.eq.Tensor, x, site.call(fold, x, [axis], True))
+    others = site.call(aten.logical_not.default, site.call(aten.logical_or.default, best, _is_nan(site, x)))
+    positions = _positions(site, sizes(x)[axis], value(x).ndim - 1 - axis)
+    late = site.call(aten.scalar_tensor.default, sizes(x)[axis], dtype=torch.int32, device="cpu")
+    return _typed(site, site.call(aten.amin.default, site.call(aten.where.self, others, late, positions), [axis], keep))
+
+
+@optimization(Fidelity.EXACT, aten.topk.default)
+def top_by_rank(site: Site, x: fx.Node, count: Any, dim: int, largest: bool, ordered: bool) -> fx.Node | None:
+    """An element's rank is how many come before it. Of equals, which ATen leaves in any order, the first is first."""
+    if (axis := _axis(x, dim)) is None or not ordered or not isinstance(count, int) or not count:
+        return None
+    if value(x).dtype is not torch.float32:
+        return None
+    extent, after = sizes(x)[axis], value(x).ndim - 1 - axis
+    own, other = _spread(site, x, axis), _spread(site, x, axis + 1)
+    high, low = (other, own) if largest else (own, other)
+    both = site.call(aten.logical_and.default, _is_nan(site, own), _is_nan(site, other))
+    equal = site.call(aten.logical_or.default, site.call(aten.eq.Tensor, own, other), both)
+    above = site.call(aten.logical_or.default, site.call(aten.gt.Tensor, high, low), _is_nan(site, high))
+    earlier = site.call(aten.lt.Tensor, _positions(site, extent, after + 1), _positions(site, extent, after))
+    ranks = site.call(
+        aten.sum.dim_IntList, site.call(aten.where.self, equal, earlier, above), [axis], dtype=torch.int32
+    )
+    chosen = site.call(aten.eq.Tensor, _spread(site, ranks, axis), _positions(site, count, after + 1))
+    places = site.call(
+        aten.sum.dim_IntList, site.call(aten.mul.Tensor, chosen, _positions(site, extent, after)), [axis + 1]
+    )
+    return places if site.index else site.call(aten.gather.default, x, axis, places)
+
+
+@optimization(Fidelity.EXACT, aten.scatter.src, aten.scatter.value)
+def scatter_by_position(site: Site, x: fx.Node, dim: int, index: fx.Node, source: Any) -> fx.Node | None:
+    """Gathering the positions checks them. Where one comes twice the last write stays, as on ATen's CPU."""
+    if (axis := _axis(x, dim)) is None or _axis(index, dim, _SHORT // 8) is None:
+        return None
+    shape, after = sizes(index), value(x).ndim - 1 - axis
+    if sizes(x) != (*shape[:axis], sizes(x)[axis], *shape[axis + 1 :]) or (
+        is_tensor(source) and sizes(source) != shape
+    ):
+        return None
+    positions = _positions(site, sizes(x)[axis], after, torch.int64)
+    everywhere = site.call(aten.add.Tensor, site.call(aten.zeros_like.default, x, dtype=torch.int64), positions)
+    index = site.call(aten.gather.default, everywhere, axis, index)
+    for at in range(shape[axis]):
+        hit = site.call(aten.eq.Tensor, site.call(aten.slice.Tensor, index, axis, at, at + 1), positions)
+        if is_tensor(source):
+            x = site.call(aten.where.self, hit, site.call(aten.slice.Tensor, source, axis, at, at + 1), x)
+        else:
+            x = site.call(aten.masked_fill.Scalar, x, hit, source)
+    return x
+
+
+@optimization(Fidelity.REASSOCIATES, aten.cumsum.default)
+def running_sum_by_mask(site: Site, x: fx.Node, dim: int, _: Any) -> fx.Node | None:
+    if (
+        (axis := _axis(x, dim, 2 * _SHORT)) is None
+        or value(site.node).dtype not in _DTYPES
+        or not is_static(sizes(x)[1:])
+    ):
+        return None
+    extent, after = sizes(x)[axis], value(x).ndim - 1 - axis
+    counts = site.call(aten.le.Tensor, _positions(site, extent, after + 1), _positions(site, extent, after))
+    zero = site.call(aten.scalar_tensor.default, 0, dtype=value(site.node).dtype, device="cpu")
+    return site.call(
+        aten.sum.dim_IntList,
+        site.call(aten.where.self, counts, _spread(site, _typed(site, x), axis + 1), zero),
+        [axis],
+        dtype=value(site.node).dtype,
+    )
+
+
+@optimization(Fidelity.EXACT, aten.bucketize.Tensor)
+def bucket_by_counting(site: Site, x: fx.Node, edges: fx.Node, *_: Any) -> fx.Node | None:
+    """Of sorted edges, as ATen requires. A NaN is above them all."""
+    if not is_static(sizes(edges)) or not 0 < sizes(edges)[0] <= 4 * _SHORT or not is_simple(sizes(x)):
+        return None
+    if value(x).dtype not in _DTYPES or value(x).dtype is not value(edges).dtype:
+        return None
+    beyond = aten.lt.Tensor if arguments(site.node)["right"] else aten.le.Tensor
+    passed = site.call(aten.logical_not.default, site.call(beyond, _spread(site, x, value(x).ndim), edges))
+    return _typed(site, site.call(aten.sum.dim_IntList, passed, [-1], dtype=torch.int32))
