@@ -7,17 +7,19 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rowforge.capture.variants import capture
 from rowforge.core.accuracy import Inputs, Reference
-from rowforge.core.errors import BadInput, CheckFailed, Unsupported
-from rowforge.devices import Compiler
+from rowforge.core.errors import BadInput, CheckFailed, RowforgeError, Unsupported
+from rowforge.devices import _OLDEST_WITH_FP8, Compiler
 from rowforge.rewrites.precision import DTYPES
 from rowforge.runtime import saved
 from rowforge.runtime.memory import Snapshots
 from rowforge.runtime.model import CompiledModel, by_position
 from rowforge.runtime.precision import check_calibration
+from rowforge.runtime.reloading import at_precision, device_named
 from rowforge.runtime.requests_option import resolve
 from rowforge.runtime.structure import has_dict, reverse_dicts
 
@@ -87,8 +89,36 @@ def _in_training(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if module.training and module not in exported]
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> CompiledModel:
-    """Opens a file that `save` wrote, and compiles it for this machine. No code from the file is run."""
-    captured, features = saved.read(Path(path))
-    compiler = Compiler(captured.precision, threads)
-    return CompiledModel(captured, compiler.stage, lambda weight: weight, features=features)
+def _has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _OLDEST_WITH_FP8
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    precision: str | None = None,
+    calibration: Iterable[Inputs] | None = None,
+    threads: int | None = None,
+) -> CompiledModel:
+    """Opens a file that `save` wrote, and compiles it for this machine. No code from the file is run.
+
+    Args:
+        device: By default the one that it was saved from. If that was a GPU and there is none here, the CPU.
+        precision: By default the file's, or the nearest that the device has.
+        calibration: As for `compile`, if "int8" is asked of a file that has another precision.
+    """
+    Compiler(precision or "exact", threads)  # Refuses bad options before the file is read.
+    captured, features = saved.read(Path(path), device_named(device))
+    captured = at_precision(captured, precision, has_fp8=_has_fp8(captured.structure.slots[0].device))
+    if captured.layers is None or captured.precision != "int8":
+        check_calibration(captured.precision, calibration)
+    try:
+        stage = Compiler(captured.precision, threads).stage
+        return CompiledModel(captured, stage, lambda weight: weight, features=features, calibration=calibration or ())
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from error
+    except (RowforgeError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, LookupError, ValueError, TypeError, AttributeError, StopIteration) as error:
+        raise BadInput(f"{path} can't be compiled, and may be damaged: {error}") from error

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from torch import nn
 import rowforge
 from rowforge.core.errors import BadInput, Unsupported
 from rowforge.models import dlrm
+from rowforge.runtime import files
 
 SMALL = dlrm.PRESETS["small"]
 
@@ -113,3 +116,113 @@ def test_what_cannot_be_stored_is_refused(tmp_path):
     model = Lambda(lambda m, x: x.max(1))
     with pytest.raises(Unsupported, match="can't be saved"):
         rowforge.compile(model, (torch.randn(4, 8),)).save(tmp_path / "a")
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.both_ways = nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True)
+        self.unbiased = nn.LSTM(10, 3, batch_first=True, bias=False)
+
+    def forward(self, x):
+        y, (_, cells) = self.both_ways(x)
+        return self.unbiased(y)[0].flatten(1) + cells[-1, :, :1]
+
+
+def nested_conditions(m, x):
+    def positive(x):
+        return torch.cond(x.mean() > 0.1, lambda x: m.layer(x), lambda x: x.cos(), (x,))
+
+    return torch.cond(x.sum() > 0, positive, lambda x: x.sin(), (x,)).relu()
+
+
+def resized(_, x):
+    return sum(nn.functional.interpolate(x[:, None], scale_factor=2.0, mode=mode) for mode in ("nearest", "bilinear"))
+
+
+@pytest.mark.parametrize(
+    "build", [Recurrent, lambda: Lambda(resized), lambda: Lambda(nested_conditions, layer=nn.Linear(4, 4))]
+)
+def test_recurrence_resizing_and_conditions_survive_twice(build, tmp_path):
+    model, path = build().eval(), tmp_path / "a"
+    rowforge.compile(model, (torch.randn(6, 3, 4),)).save(path)
+    rowforge.load(path).save(path)
+    for shift in (-1, 0.05, 1):
+        for rows in (1, 9):
+            x = torch.randn(rows, 3, 4)
+            x += shift - x.mean()
+            torch.testing.assert_close(rowforge.load(path)(x), model(x).detach())
+
+
+def attending():
+    def score(m, ids):
+        x = m.table(ids) + torch.arange(5, device=ids.device)[:, None]
+        heads = x.view(-1, 5, 2, 8).transpose(1, 2)
+        attended = nn.functional.scaled_dot_product_attention(heads, heads.tanh(), heads, is_causal=True)
+        return m.top(m.norm(attended.transpose(1, 2).reshape(-1, 80)))
+
+    return Lambda(score, table=nn.Embedding(9, 16), norm=nn.BatchNorm1d(80), top=nn.Linear(80, 32))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("precision", ["exact", "fp8"])
+def test_a_file_from_a_gpu_loads_where_there_is_none(tmp_path, precision):
+    def as_if_from_a_gpu(metadata, weights):
+        model = json.loads(metadata["model"].replace('"cpu"', '"cuda:1"').replace("attention_for_cpu", "attention"))
+        metadata["model"] = json.dumps(model | {"gpus": dict.fromkeys(weights, 1), "precision": precision})
+
+    model, path = attending(), tmp_path / "a"
+    rowforge.compile(model, (torch.randint(9, (6, 5)),)).save(path)
+    rewrite(path, as_if_from_a_gpu)
+    loaded = rowforge.load(path)
+    assert loaded.precision == "exact" and loaded.check(model, [(torch.randint(9, (n, 5)),) for n in (1, 20)]).passed
+    with pytest.raises(Unsupported, match="no GPU"):
+        rowforge.load(path, device="cuda")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("source", "target"), [("cpu", "cuda"), ("cuda", "cpu")])
+@pytest.mark.parametrize("build", [attending, lambda: nn.Sequential(nn.Embedding(9, 4), Recurrent())])
+def test_a_file_loads_on_the_other_device(tmp_path, source, target, build):
+    model, ids = build().eval(), torch.randint(9, (20, 5))
+    expected = model(ids).detach()
+    rowforge.compile(model.to(source), (ids[:6].to(source),)).save(tmp_path / "a")
+    result = rowforge.load(tmp_path / "a", device=target)(ids.to(target))
+    assert result.device.type == target
+    torch.testing.assert_close(result.cpu(), expected, atol=2e-3, rtol=2e-3)
+
+
+def test_a_file_loads_at_another_precision(fast, path):
+    batches = [dlrm.example_inputs(SMALL, 256, seed) for seed in range(4)]
+    with pytest.raises(BadInput, match="needs calibration"):
+        rowforge.load(path, precision="int8")
+    rowforge.load(path, precision="int8", calibration=batches).save(path)
+    for precision in (None, "int8", "bf16", "exact"):
+        loaded = rowforge.load(path, precision=precision)
+        assert loaded.precision == (precision or "int8")
+        assert 0 < (loaded(*batches[0]) - fast(*batches[0])).abs().max() < 0.3
+    assert "stay rounded" in str(loaded.explain())
+
+
+def test_conditions_that_a_file_leaves_out_are_found_again(tmp_path):
+    def forget(metadata, _):
+        model = json.loads(metadata["model"])
+        metadata["model"] = json.dumps(model | {"variants": [model["variants"][0] | {"conditions": []}]})
+
+    rowforge.compile(Lambda(lambda m, x: x[:5] * 2), (torch.randn(9, 4),)).save(tmp_path / "a")
+    rewrite(tmp_path / "a", forget)
+    with pytest.raises(BadInput, match="captured for"):
+        rowforge.load(tmp_path / "a")(torch.randn(3, 4))
+
+
+def test_a_save_clears_what_a_killed_one_left_and_keeps_the_files_mode(fast, path):
+    script = "import os, pathlib, sys\nfrom rowforge.runtime.files import replacing\n"
+    script += "with replacing(pathlib.Path(sys.argv[1])) as x: x.write_text('half'); os._exit(0)"
+    subprocess.run([sys.executable, "-c", script, path], check=True)
+    assert len(list(path.parent.iterdir())) == 2 and rowforge.load(path).features
+    path.chmod(0o600)
+    with files.replacing(path) as under_way:
+        under_way.write_text("last")
+        fast.save(path)
+        assert len(list(path.parent.iterdir())) == 2
+    assert (list(path.parent.iterdir()), path.read_text(), path.stat().st_mode & 0o777) == ([path], "last", 0o600)

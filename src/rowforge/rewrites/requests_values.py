@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.core.graph import call, family, is_view, size, sizes, value
+from rowforge.core.errors import BadInput
+from rowforge.core.graph import call, family, is_tensor, is_view, size, sizes, value
 from rowforge.core.rowwise import Analysis, is_ragged, lead, row_shape
 from rowforge.rewrites.requests_parts import Parts, Split
 
@@ -36,6 +37,8 @@ class Values:
     def whole(self, node: fx.Node) -> fx.Node:
         if node not in self.wholes:
             self.wholes[node] = self._whole(node)
+        if is_tensor(node) and sizes(self.wholes[node]) != sizes(node):  # A damaged file may call anything shared.
+            raise BadInput(f"{node.meta.get('argument', node.name)} can't be shared: it isn't in rows.")
         return self.wholes[node]
 
     def _whole(self, node: fx.Node) -> fx.Node:

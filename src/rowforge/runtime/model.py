@@ -1,18 +1,16 @@
 """The callable that `compile` and `load` return."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from rowforge.core.accuracy import Inputs, Reference, Verdict
 from rowforge.core.errors import BadArgument, BadInput, CheckFailed
-from rowforge.core.graph import family, is_tensor, value, weights
+from rowforge.core.graph import is_tensor, value, weights
 from rowforge.rewrites import simplify
 from rowforge.rewrites.precision import narrowed, tables
 from rowforge.rewrites.requests import savings, share_requests
@@ -25,17 +23,9 @@ from rowforge.runtime.plan import Plan
 from rowforge.runtime.precision import Narrowing, check_calibration, choose, renew
 from rowforge.runtime.requests import Requests
 from rowforge.runtime.sizes import complaint
+from rowforge.runtime.structure import Structure
+from rowforge.runtime.weights import State, Weights, table_named
 from rowforge.torch_compat import tree_map_only, tree_unflatten
-
-aten = torch.ops.aten
-
-
-@dataclass(frozen=True)
-class _State:
-    """All that depends on the weights. A call reads one reference to it, so it never sees a mix."""
-
-    weights: dict[str, Any]
-    constants: dict[Executable, tuple[Any, ...]]
 
 
 class CompiledModel:
@@ -62,21 +52,30 @@ class CompiledModel:
             sizes = list(map(self._requests.sizes, sizes))
         self._sharing_notes = [savings(graphs[0])] if self._requests else []
         self._plain = [(fitting.misfit, graph) for fitting, graph in zip(sizes, graphs, strict=True)]
-        self._borrowed = set() if copy_tables else tables(graphs)
+        borrowed = set() if copy_tables else tables(graphs)
         narrow = Narrowing(captured.layers or {}, {})
         if captured.layers is None:
-            own = tables(graphs).intersection(captured.state) - self._borrowed
+            own = tables(graphs).intersection(captured.state) - borrowed
             narrow = choose(self.precision, graphs, captured.weights, own, self._calls(calibration))
         self._captured = replace(self._captured, layers=narrow.layers, notes=(*captured.notes, *narrow.notes))
         graphs = [narrowed(graph, narrow.layers) for graph in graphs]
-        self._executables = [Executable(stage(graph)) for graph in graphs]
+        staged = {Executable(result): result.graph for result in map(stage, graphs)}
+        self._executables = list(staged)
         self._routes = [
             (fitting.misfit, executable, None if variant.returns.is_leaf() else variant.returns)
             for variant, fitting, executable in zip(captured.variants, sizes, self._executables, strict=True)
         ]
-        self._parked = _only_cast_on_a_gpu(graphs)
-        self._refreshing = threading.Lock()
-        self._state = self._bind(self._own(captured.weights, take, narrow.weights))
+        self._weights = Weights(graphs, staged, borrowed)
+        self._weights.take(captured.weights, take, narrow.weights)
+
+    @property
+    def structure(self) -> Structure:
+        """How its arguments nest."""
+        return self._captured.structure
+
+    @property
+    def _state(self) -> State:
+        return self._weights.state
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self._flatten(args, kwargs)
@@ -91,7 +90,7 @@ class CompiledModel:
     def _run(self, tensors: list[Tensor]) -> Any:
         for misfit, executable, returns in self._routes:
             if misfit(tensors) is None:
-                results = executable.run(self._state.constants[executable], *tensors)
+                results = self._weights.run(executable, tensors)
                 return results[0] if returns is None else tree_unflatten(results, returns)
         raise self._complaint(tensors)
 
@@ -115,14 +114,14 @@ class CompiledModel:
         The values of any keyword arguments come last in each tuple, in the example's order. Shared inputs may have one
         row, or be on every row.
         """
-        verdict = self.reference(model, batches).judge(by_position(self, list(self._captured.structure.kwargs)))
+        verdict = self.reference(model, batches).judge(by_position(self, list(self.structure.kwargs)))
         if not verdict.passed:
             raise CheckFailed(f"The check {'failed' if verdict.wrong else 'shows nothing'}: {verdict.reason}.")
         return verdict
 
     def reference(self, model: Callable[..., Any], batches: Iterable[Inputs]) -> Reference:
         """What `check` compares with."""
-        names = list(self._captured.structure.kwargs)
+        names = list(self.structure.kwargs)
         batches = (self._repeated(batch) if isinstance(batch, tuple | list) else batch for batch in batches)
         return Reference(by_position(model, names), batches, self.precision)
 
@@ -131,7 +130,7 @@ class CompiledModel:
         check_calibration(self.precision, calibration)
         if not isinstance(state_dict, Mapping):
             raise BadInput(f"refresh takes a state_dict, not a {type(state_dict).__name__}: pass model.state_dict().")
-        with self._refreshing:
+        with self._weights.changing:
             current = self._state.weights
             dtypes = {x.meta["weight"]: value(x).dtype for _, g in self._plain for x in weights(g) if is_tensor(x)}
             for name in self._captured.state:
@@ -146,18 +145,24 @@ class CompiledModel:
             fresh = {name: state_dict[name].to(current[name].device) for name in self._captured.state}
             layers = self._captured.layers or {}
             narrow = renew(self.precision, layers, current | fresh, self._calls(calibration or ()))
-            self._state = self._bind(current | self._own(fresh, snapshot, narrow))
+            self._weights.take(fresh, snapshot, narrow)
+
+    def update_rows(self, table: str, ids: Any, values: Any) -> None:
+        """Replaces rows of an embedding table, named as its module is. A call sees all of the new rows or none."""
+        graphs = [graph for _, graph in self._plain]
+        self._weights.update_rows(table_named(table, graphs, self._captured.state), ids, values)
 
     def save(self, path: str | os.PathLike[str], features: Any = None) -> None:
         """Writes a `.rowforge` file, whole or not at all. `features` is any JSON value, which `load` gives back."""
-        captured = replace(self._captured, weights=self._state.weights)
-        saved.write(Path(path), captured, self.features if features is None else features)
+        with self._weights.changing:
+            captured = replace(self._captured, weights=self._state.weights)
+            saved.write(Path(path), captured, self.features if features is None else features)
 
     def note(self, text: str) -> None:
         self._captured = replace(self._captured, notes=(*self._captured.notes, text))
 
     def _tensors(self, batch: Inputs) -> list[Tensor]:
-        keywords = list(self._captured.structure.kwargs)
+        keywords = list(self.structure.kwargs)
         return by_position(lambda *args, **kwargs: self._flatten(args, kwargs), keywords)(*batch)
 
     def _repeated(self, batch: Inputs) -> Any:
@@ -179,23 +184,6 @@ class CompiledModel:
                 raise BadInput(f"In calibration batch {number}: {error}") from error
             yield fitting[0], tensors
 
-    def _own(
-        self, tensors: Mapping[str, Any], take: Callable[[Tensor], Tensor], narrow: dict[str, Tensor]
-    ) -> dict[str, Any]:
-        def keep(name: str, x: Any) -> Any:
-            if not isinstance(x, Tensor) or name in narrow:
-                return x
-            return x.detach() if name in self._borrowed and x.is_contiguous() else take(x)
-
-        # From the end, to meet any copying in the background half way.
-        return {name: keep(name, x) for name, x in reversed(list(tensors.items()))} | narrow
-
-    def _bind(self, tensors: dict[str, Any]) -> _State:
-        memo: dict[Any, Any] = {}
-        placed = tensors | {name: tensors[name].to(device) for name, device in self._parked.items()}
-        constants = {executable: executable.fold(placed, memo) for executable in self._executables}
-        return _State(tensors | {name: tensors[name].cpu() for name in self._parked}, constants)
-
 
 def by_position(function: Callable[..., Any], keywords: list[str]) -> Callable[..., Any]:
     def call(*values: Any) -> Any:
@@ -203,10 +191,3 @@ def by_position(function: Callable[..., Any], keywords: list[str]) -> Callable[.
         return function(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
 
     return call
-
-
-def _only_cast_on_a_gpu(graphs: Iterable[fx.Graph]) -> dict[str, torch.device]:
-    """Calls read the cast copies of these weights. The originals serve `save` alone, and can wait in host memory."""
-    nodes = [node for graph in graphs for node in weights(graph) if is_tensor(node) and value(node).is_cuda]
-    read = {node.meta["weight"] for node in nodes if any(family(user) is not aten._to_copy for user in node.users)}
-    return {node.meta["weight"]: value(node).device for node in nodes if node.meta["weight"] not in read}

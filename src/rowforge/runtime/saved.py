@@ -2,42 +2,38 @@
 
 import json
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import torch
 from safetensors.torch import save_file
-from torch import Tensor, fx
+from torch import Tensor
 
-from rowforge.core.errors import BadInput, Unsupported
-from rowforge.core.graph import call, prune, value
+from rowforge.core.errors import BadInput
+from rowforge.core.graph import is_tensor, value
 from rowforge.core.graph import weights as graph_weights
 from rowforge.rewrites.precision import DTYPES
 from rowforge.rewrites.requests import Bags, Shared
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.files import replacing
-from rowforge.runtime.sizes import Sizes, evaluate, is_symbol
+from rowforge.runtime.sizes import Sizes, is_symbol
+from rowforge.runtime.stored_graphs import decode_graph, encode_graph
 from rowforge.runtime.structure import Structure
-from rowforge.runtime.terms import decode, decode_operator, encode, encode_operator
-from rowforge.torch_compat import symbolic_mode, tree_flatten, tree_unflatten
+from rowforge.runtime.terms import decode, encode
+from rowforge.torch_compat import tree_flatten, tree_unflatten
 
 VERSION = 2
 
-
-class _NoGpu(Unsupported):
-    """The file is sound, but not for this machine."""
+_CPU = torch.device("cpu")
 
 
 def write(path: Path, captured: Captured, features: Any) -> None:
-    if odd := [name for name, weight in captured.weights.items() if not isinstance(weight, Tensor)]:
-        raise Unsupported(f"A model with control flow such as torch.cond can't be saved yet ({odd[0]}).")
     model = {
         "args": encode(captured.structure.args),
         "kwargs": encode(captured.structure.kwargs),
         "ordered": captured.structure.ordered,
-        "variants": list(map(_encode_variant, captured.variants)),
+        "variants": [_encode_variant(variant, captured.weights) for variant in captured.variants],
         "state": captured.state,
         "notes": captured.notes,
         "shared": captured.shared and asdict(captured.shared),
@@ -47,14 +43,14 @@ def write(path: Path, captured: Captured, features: Any) -> None:
             node.meta["weight"]: value(node).device.index
             for variant in captured.variants
             for node in graph_weights(variant.graph)
-            if value(node).is_cuda
+            if is_tensor(node) and value(node).is_cuda
         },
     }
     try:
         metadata = {"rowforge": str(VERSION), "model": json.dumps(model), "features": json.dumps(features)}
     except (TypeError, ValueError) as error:
         raise BadInput(f"features has to be plain JSON data: {error}.") from error
-    write_tensors(path, captured.weights, metadata)
+    write_tensors(path, {name: x for name, x in captured.weights.items() if isinstance(x, Tensor)}, metadata)
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
@@ -65,7 +61,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
         raise BadInput(f"{path} can't be written: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def read(path: Path) -> tuple[Captured, Any]:
+def read(path: Path, device: torch.device | None = None) -> tuple[Captured, Any]:
     """The weights are mapped from the file, so processes that load it share them."""
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -80,45 +76,38 @@ def read(path: Path) -> tuple[Captured, Any]:
     if metadata["rowforge"] not in map(str, range(1, VERSION + 1)):
         raise BadInput(f"{path} has format version {metadata['rowforge']}, and this is {VERSION}. Upgrade rowforge.")
     try:
-        return _decode_model(json.loads(metadata["model"]), weights), json.loads(metadata["features"])
-    except _NoGpu:
+        return _decode_model(json.loads(metadata["model"]), weights, device), json.loads(metadata["features"])
+    except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Shape inference may raise anything on a graph that makes no sense.
         raise BadInput(f"{path} is damaged: {error}") from error
 
 
-def _encode_variant(variant: Variant) -> dict[str, Any]:
+def _encode_variant(variant: Variant, weights: dict[str, Any]) -> dict[str, Any]:
     returns = tree_unflatten([None] * variant.returns.num_leaves, variant.returns)
-    return {**asdict(variant.sizes), "graph": _encode_graph(variant.graph), "returns": encode(returns)}
+    return {**asdict(variant.sizes), "graph": encode_graph(variant.graph, weights), "returns": encode(returns)}
 
 
-def _encode_graph(graph: fx.Graph) -> list[Any]:
-    numbers = {node: number for number, node in enumerate(graph.nodes)}
-    inputs = count()
-    nodes: list[Any] = []
-    for node in graph.nodes:
-        if node.op == "placeholder":
-            named = "weight" in node.meta and {"weight": node.meta["weight"], "dtype": encode(value(node).dtype)}
-            nodes.append(named or {"input": next(inputs)})
-        elif node.op == "output":
-            nodes.append({"output": encode(list(node.args[0]), numbers)})
-        else:
-            args, kwargs = encode(list(node.args), numbers), {k: encode(v, numbers) for k, v in node.kwargs.items()}
-            nodes.append({"op": encode_operator(node.target), "args": args, "kwargs": kwargs})
-    return nodes
+def _decode_model(model: dict[str, Any], weights: dict[str, Any], device: torch.device | None) -> Captured:
+    """Without a `device`, all stays where it was saved, or else goes to the first GPU, or to the CPU."""
+    as_saved = Structure(decode(model["args"]), decode(model["kwargs"]), ordered=model["ordered"])
+    gpus = {*model["gpus"].values(), *(slot.device.index for slot in as_saved.slots if slot.device.type == "cuda")}
+    if device is None and any(gpu >= torch.cuda.device_count() for gpu in gpus):
+        device = torch.device("cuda", 0) if torch.cuda.device_count() else _CPU
+    moves = device is not None and (device.type == "cuda") != bool(gpus)
 
+    def place(saved: torch.device) -> torch.device:
+        return device if device and (moves or saved.type == "cuda") else saved
 
-def _decode_model(model: dict[str, Any], weights: dict[str, Tensor]) -> Captured:
-    for name, gpu in model["gpus"].items():
-        if gpu >= torch.cuda.device_count():
-            raise _NoGpu(f"The model was saved from cuda:{gpu}, and this machine has no such GPU.")
-        weights[name] = weights[name].cuda(gpu)
-    structure = Structure(decode(model["args"]), decode(model["kwargs"]), ordered=model["ordered"])
+    for name, weight in weights.items():
+        gpu = model["gpus"].get(name.removesuffix(":scales"))
+        weights[name] = weight.to(place(_CPU if gpu is None else torch.device("cuda", gpu)))
+    structure = Structure(*(decode(model[key], (), place) for key in ("args", "kwargs")), ordered=model["ordered"])
     variants = []
     for stored in model["variants"]:
         hints = {name: int(hint) for name, hint in stored["hints"].items() if is_symbol(name)}
         sizes = Sizes(tuple(map(tuple, stored["shapes"])), tuple(stored["conditions"]), hints)
-        graph = _decode_graph(stored["graph"], structure, sizes, weights)
+        graph, sizes = decode_graph(stored["graph"], structure, sizes, weights, place, moves=moves)
         variants.append(Variant(sizes, graph, tree_flatten(decode(stored["returns"]))[1]))
     shared = _decode_shared(**model["shared"]) if model.get("shared") else None
     precision, layers = model.get("precision", "exact"), model.get("layers", {})
@@ -130,34 +119,8 @@ def _decode_model(model: dict[str, Any], weights: dict[str, Tensor]) -> Captured
 
 def _decode_shared(rows: Any, inputs: Any, columns: Any, bags: Any) -> Shared:
     packed = tuple((at, tuple(chosen)) for at, chosen in columns)
-    return Shared(
-        tuple(rows), tuple(inputs), packed, tuple(Bags(b["offsets"], tuple(b["flat"]), b["closed"]) for b in bags)
-    )
-
-
-def _decode_graph(stored: list[Any], structure: Structure, sizes: Sizes, weights: dict[str, Tensor]) -> fx.Graph:
-    """Every shape is inferred again, from the inputs' and the weights'."""
-    mode, symbols = symbolic_mode(dict(sizes.hints))
-    for condition in sizes.conditions:
-        bool(evaluate(condition, symbols))  # Asking records it, and shape inference may need it.
-    shapes = sizes.at(symbols)
-    graph = fx.Graph()
-    nodes: list[fx.Node] = []
-    for entry in stored:
-        if "op" in entry:
-            kwargs = {name: decode(term, nodes) for name, term in entry["kwargs"].items() if name.isidentifier()}
-            nodes.append(call(graph, decode_operator(entry["op"]), *decode(entry["args"], nodes), **kwargs))
-        elif "output" in entry:
-            graph.output(decode(entry["output"], nodes))
-        else:
-            nodes.append(node := graph.placeholder(f"given{len(nodes)}"))
-            if "weight" in entry:
-                fake: Tensor = mode.from_tensor(weights[entry["weight"]], static_shapes=True)
-                node.meta |= {"weight": entry["weight"], "val": fake.to(decode(entry.get("dtype")) or fake.dtype)}
-                continue
-            slot = structure.slots[entry["input"]]
-            with mode:
-                fake = torch.empty(shapes[entry["input"]], dtype=slot.dtype, device=slot.device)
-            node.meta |= {"argument": structure.labels[entry["input"]], "val": fake}
-    prune(graph)
-    return graph
+    pooled = tuple(Bags(each["offsets"], tuple(each["flat"]), bool(each["closed"])) for each in bags)
+    named = [*inputs, *(at for at, _ in packed), *(at for each in pooled for at in (each.offsets, *each.flat))]
+    if len(set(named)) != len(named) or min(*named, *rows) < 0:
+        raise ValueError("its shared inputs make no sense.")
+    return Shared(tuple(rows), tuple(inputs), packed, pooled)

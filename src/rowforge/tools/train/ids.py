@@ -25,7 +25,8 @@ def crc32(text: pa.StringArray) -> np.ndarray:
             sums[long] = list(map(zlib.crc32, text.filter(long).cast(pa.binary()).to_pylist()))
             continue
         chosen = np.flatnonzero(lengths == length)
-        starts, state = bounds[chosen].astype(np.intp), np.full(len(chosen), 0xFFFFFFFF, np.uint32)
+        starts = bounds[chosen].astype(np.intp)
+        state: np.ndarray = np.full(len(chosen), 0xFFFFFFFF, np.uint32)
         for at in range(length):
             state = _CRC.take(content[at:].take(starts) ^ state.astype(np.uint8)) ^ (state >> 8)
         sums[chosen] = ~state

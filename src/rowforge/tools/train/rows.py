@@ -17,9 +17,7 @@ LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 def canonical(text: pa.StringArray) -> pa.StringArray:
     """One spelling for each category. Saved encodings rely on this: a change to it needs a new version of them."""
-    if (
-        odd := pc.invert(pc.ascii_is_alnum(text))
-    ).true_count:  # These steps are slow, and most ids have no use for them.
+    if (odd := pc.invert(pc.ascii_is_alnum(text))).true_count:  # Most ids have no use for these slow steps.
         tidy = pc.utf8_trim_whitespace(pc.utf8_normalize(text.filter(odd), "NFKD"))
         tidy = pc.replace_substring_regex(tidy, r"^(-?\d+)\.0+$", r"\1")  # pandas saves 31 as 31.0 beside a gap.
         text = pc.replace_with_mask(text, odd, tidy)
