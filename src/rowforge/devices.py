@@ -1,5 +1,6 @@
 """Sends a graph to the back end for its device."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -32,7 +33,7 @@ class Compiler:
 
     def stage(self, graph: fx.Graph, *, pack: bool = True) -> Staged:
         """`pack` is False where weights are live, and laying them out anew on each call would cost too much."""
-        device, fp8 = _gpu_of(graph), self.precision == "fp8"
+        device, fp8 = gpu_among(value(node) for node in graph.nodes if is_tensor(node)), self.precision == "fp8"
         if fp8 and not (device and torch.cuda.get_device_capability(device) >= _OLDEST_WITH_FP8):
             raise Unsupported('precision="fp8" needs Triton, and the model on one NVIDIA GPU from Ada or Hopper on.')
         if device:
@@ -46,9 +47,9 @@ class Compiler:
         return Cpu(runnable()[0], self.threads)
 
 
-def _gpu_of(graph: fx.Graph) -> torch.device | None:
-    """The one GPU that the graph uses, if Triton can compile for it. Otherwise ATen runs what is on a GPU."""
-    gpus = {value(node).device for node in graph.nodes if is_tensor(node) and value(node).is_cuda}
+def gpu_among(tensors: Iterable[torch.Tensor]) -> torch.device | None:
+    """The one GPU that they are on, if Triton can compile for it. Otherwise ATen runs what is on a GPU."""
+    gpus = {x.device for x in tensors if x.is_cuda}
     if len(gpus) != 1 or torch.version.hip or not find_spec("triton"):
         return None
     (gpu,) = gpus

@@ -12,7 +12,9 @@ from rowforge.cpu.operands import operand_for
 from rowforge.cpu.panels import Panels
 from rowforge.cpu.strips import Strips
 from rowforge.cpu.target import Target
-from rowforge.rows.ir import Product, View
+from rowforge.rows.ir import Product, View, views
+
+_ROWS_AHEAD = 2
 
 
 def packing(target: Target, shape: Sequence[int], weight: torch.dtype, source: torch.dtype) -> Panels | Strips:
@@ -34,6 +36,9 @@ class ProductEmitter:
         self.scope, self.code, self.step = scope, scope.code, step
         self.packing = packing_of(scope.target, step)
         self.operand = operand_for(step, self.packing)(scope, step, self.packing, self._read)
+        # Beside AMX the epilogue of a wide row is half the time, and its short runs defeat the hardware's prefetcher.
+        waits = "amx-tile" in scope.target.needs and isinstance(self.packing, Strips) and len(step.out.shape) <= 2
+        self._fetched = [view for view in (step.out, *views(step.epilogue)) if waits and view.buffer.per_row]
 
     def emit(self) -> None:
         scope, code, width, chunk = self.scope, self.code, self.packing.width, self.packing.chunk
@@ -62,6 +67,8 @@ class ProductEmitter:
             sums = self.operand.sums_of(row, column)
 
             def finish(cursor: Cursor, spot: Spot, n: Val) -> None:
+                for view in self._fetched:
+                    (cursor.address(view, spot) + _ROWS_AHEAD * strides(view)[0]).prefetch(1)
                 cursor.store(self.step.out, spot, cursor.evaluate(self.step.epilogue, spot, sums(n, spot.width)))
 
             self._across(start + row, column, extent, self.scope.target.lanes, finish)

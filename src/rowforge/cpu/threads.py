@@ -8,6 +8,7 @@ from functools import cache
 
 import torch
 
+from rowforge.runtime.cpus import usable_cpus
 from rowforge.torch_compat import native_library
 
 _SYMBOLS = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
@@ -30,7 +31,7 @@ class Cores:
     """OpenMP gives each calling thread a team of its own, so without this four callers would run four teams."""
 
     def __init__(self, *, teams: bool) -> None:
-        self.count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.count = usable_cpus()
         self.teams = teams
         self.lock = threading.Lock()
         self.busy = 0
