@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from rowforge.core.accuracy import Inputs, Reference, Verdict
 from rowforge.core.errors import BadArgument, BadInput, CheckFailed
 from rowforge.core.graph import is_tensor, value, weights
-from rowforge.rewrites import simplify
+from rowforge.rewrites import optimize, simplify
 from rowforge.rewrites.precision import narrowed, tables
 from rowforge.rewrites.requests import savings, share_requests
 from rowforge.runtime import saved
@@ -51,6 +51,7 @@ class CompiledModel:
             graphs = [simplify(share_requests(graph, self._requests.shared, fixed)) for graph in graphs]
             sizes = list(map(self._requests.sizes, sizes))
         self._sharing_notes = [savings(graphs[0])] if self._requests else []
+        graphs = list(map(optimize, graphs))
         self._plain = [(fitting.misfit, graph) for fitting, graph in zip(sizes, graphs, strict=True)]
         borrowed = set() if copy_tables else tables(graphs)
         narrow = Narrowing(captured.layers or {}, {})

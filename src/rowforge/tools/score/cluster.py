@@ -17,7 +17,7 @@ from rowforge.tools.score.parts import Piece
 from rowforge.tools.score.work import Recipe, scored
 from rowforge.tools.train.rows import Rows
 
-_RETRIES = 5  # A batch that kills every worker must not be tried for ever.
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_BACKEND_LOG_LEVEL": "fatal"}
 _LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # Despite its name, 0 keeps Ray on loopback on every system.
 
 
@@ -34,13 +34,12 @@ def on_ray(address: str, recipe: Recipe, pieces: Sequence[Piece]) -> Generator[R
         parcels = ray.data.from_arrow([_parcel(piece) for piece in pieces])
         # Readers claim no CPU, or the actors would leave them none.
         readers = ray.data.TaskPoolStrategy(size=workers)
-        read = parcels.map_batches(_read, compute=readers, num_cpus=0, max_retries=_RETRIES, **_ONE_BY_ONE)
+        read = parcels.map_batches(_read, compute=readers, num_cpus=0, **_ONE_BY_ONE)
         results = read.map_batches(
             Worker,
             fn_constructor_args=(recipe,),
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers, initial_size=workers),
             **{"num_gpus" if on_gpus else "num_cpus": 1},
-            max_task_retries=_RETRIES,
             **_ONE_BY_ONE,
         )
         try:
@@ -91,7 +90,7 @@ class Worker:
 
 @contextmanager
 def _joined(address: str) -> Iterator[Any]:
-    with mock.patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"):
+    with mock.patch.dict(os.environ, _QUIET):
         import ray.data
 
         try:
@@ -111,7 +110,7 @@ def _local_cluster() -> Iterator[Any]:
     By default Ray listens on every interface, without a password. Even with the dashboard and usage statistics off, its
     API server asks cloud metadata services where it is, and no option leaves that server out.
     """
-    private = {_LOOPBACK: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    private = {_LOOPBACK: "0", **_QUIET}
     private |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with (
         mock.patch.dict(os.environ, private),
