@@ -4,8 +4,8 @@ import ast
 import inspect
 import re
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -19,7 +19,7 @@ from rowforge.capture.recorded import Recorded
 from rowforge.capture.recorder import Unrecordable
 from rowforge.capture.traced import Attempt, Traced, solve
 from rowforge.core.errors import BadInput, CaptureError
-from rowforge.core.graph import is_tensor, sizes, weights
+from rowforge.core.graph import is_static, is_tensor, sizes, weights
 from rowforge.core.rowwise import guess_batch
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.sizes import Sizes, parse
@@ -114,9 +114,19 @@ class _Capture:
             except CaptureError:
                 continue
             if not isinstance(traced.batch, int | None):
-                return traced
+                return self._with_leading_axes(traced)
             fixed = fixed or traced
         return fixed if fixed and fixed.attempt.shapes == self.shapes else self._trace(Attempt(self.shapes))
+
+    def _with_leading_axes(self, traced: Traced) -> Traced:
+        """An axis that turned out to be fixed only happened to be as long as the batch, so the first may be free."""
+        pairs = zip(traced.inputs, traced.attempt.axes, strict=True)
+        axes = [[0] if chosen and is_static(sizes(x)) else chosen for x, chosen in pairs]
+        if axes != traced.attempt.axes:
+            with suppress(CaptureError):
+                again = self._trace(replace(traced.attempt, axes=axes), [type(traced)])
+                return traced if isinstance(again.batch, int | None) else again
+        return traced
 
     def _attempts(self, batch: int) -> Iterator[Attempt]:
         matching = [[axis for axis, extent in enumerate(shape) if extent == batch] for shape in self.shapes]
@@ -162,7 +172,7 @@ class _Capture:
 
     def _bisect(self, main: Traced, values: list[tuple[Any, int]]) -> list[Traced]:
         """Excludes from the main graph those of `values` at which it is wrong, and returns graphs for them."""
-        traced, shapes = self._probe(main, dict(values)), main.shapes_at(dict(values))
+        traced, shapes = self._probe(main, dict(values), dict(values)), main.shapes_at(dict(values))
         if (
             type(traced) is type(main)
             and not _empties_a_chosen_kernel(self.variants[0].graph, dict(values))
@@ -195,11 +205,10 @@ class _Capture:
                 'the graphs captured are refused. torch.compile(model, backend="rowforge") compiles as sizes come.'
             )
 
-    def _probe(self, main: Traced, values: dict[Any, int]) -> Traced | None:
+    def _probe(self, main: Traced, values: dict[Any, int], fixed: Iterable[Any] = ()) -> Traced | None:
         """None if the model rejects those sizes, as calls with them will then be rejected."""
-        small = {symbol for symbol, extent in values.items() if extent < 2}
         axes = [
-            [axis for axis, extent in enumerate(sizes(x)) if getattr(extent, "free_symbols", set()) - small]
+            [axis for axis, extent in enumerate(sizes(x)) if getattr(extent, "free_symbols", set()).difference(fixed)]
             for x in main.inputs
         ]
         attempt = Attempt(main.shapes_at(values), axes, strict=main.attempt.strict)

@@ -112,6 +112,11 @@ def _convolution(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | Non
     return [(x, _except(x, range(1, _rank(x)))), *_whole(weight, bias)]
 
 
+@_rule(ops.attend)
+def _attend(node: fx.Node, query: fx.Node, *_: Any) -> Carried:
+    return [(query, [0, None, None, None])]
+
+
 @_rule(aten.bmm)
 def _bmm(node: fx.Node, left: fx.Node, right: fx.Node) -> Carried:
     return [(left, [0, 1, None]), (right, [0, None, 2])]

@@ -45,7 +45,9 @@ def is_tensor(node: Any) -> bool:
 
 def size(extent: int | torch.SymInt) -> Size:
     """Comparing these adds no guard, as comparing SymInts would."""
-    expression = extent.node.expr if isinstance(extent, torch.SymInt) else sympy.Integer(extent)
+    if isinstance(extent, int):
+        return extent
+    expression = extent.node.expr
     return int(expression) if expression.is_Integer else expression
 
 

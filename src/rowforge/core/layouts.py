@@ -19,6 +19,7 @@ aten = torch.ops.aten
 
 _ANY_LAYOUT = {aten.view, aten.reshape, aten.t, aten.transpose, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach}
 _ANY_LAYOUT |= {aten.mm, aten.addmm, aten.stack, aten.split, aten.split_with_sizes, aten.unbind, aten.sym_size}
+_ANY_LAYOUT |= {aten.max_pool2d_with_indices, aten.avg_pool2d, aten._adaptive_avg_pool2d}
 
 
 def remember_layouts(graph: fx.Graph) -> None:

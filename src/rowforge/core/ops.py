@@ -1,5 +1,7 @@
 """rowforge's own operators, each defined in plain PyTorch so that a graph runs eagerly after every pass."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.nn import functional
 
@@ -60,3 +62,17 @@ def quantized_linear(x: Tensor, weight: Tensor) -> Tensor:
     low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
     step = (high / STEPS - low / STEPS).clamp(min=SMALLEST_STEP)
     return functional.linear((x / step).round(), weight.float()) * step
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, biases: Tensor | None, lengths: Any, scale: float) -> Tensor:
+    """Attention on tokens. `query` is [tokens, 1, heads, depth], and the others have a line for each key.
+
+    `lengths` is how many queries and how many keys a sequence has.
+    """
+    heads, width = values.shape[1:]
+    if isinstance(query, FakeTensor):
+        return query.new_empty((query.shape[0], 1, heads, width))
+    parts = (query[:, 0], lengths[0]), (keys, lengths[1]), (values, lengths[1])
+    q, k, v = (x.unflatten(0, (len(x) // length, length)).transpose(1, 2) for x, length in parts)
+    mask = None if biases is None else biases.unflatten(0, (len(k), lengths[1])).mT.unsqueeze(2)
+    return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2).flatten(0, 1)[:, None]

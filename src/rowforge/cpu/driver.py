@@ -10,13 +10,14 @@ from typing import Any
 
 from llvmlite import ir
 
+from rowforge.cpu import attention
 from rowforge.cpu.code import I8, I32, I64, VOID, Code, Pointer, Val, share
 from rowforge.cpu.expressions import ELEMENTS, Scope
 from rowforge.cpu.lookups import LookupEmitter
 from rowforge.cpu.maps import MapEmitter, coalesce, wide_axis
 from rowforge.cpu.products import ProductEmitter, packing_of, workspace_bytes
 from rowforge.cpu.target import Target
-from rowforge.rows.ir import Buffer, Map, Product, Program, Role, Step, View, substitute
+from rowforge.rows.ir import Attention, Buffer, Map, Product, Program, Role, Step, View, substitute
 from rowforge.rows.layout import LINE, Layout, lay_out, round_up
 
 ENTRY = "run"
@@ -40,6 +41,7 @@ class Memory:
         layout = lay_out(program)
         products = [step for step in program.steps if isinstance(step, Product)]
         workspaces = [workspace_bytes(target, step) for step in products]
+        workspaces += [attention.workspace_bytes(target, x) for x in program.steps if isinstance(x, Attention)]
         chunk = max((packing_of(target, step).chunk for step in products), default=target.chunk)
         # Every block reads all the weights, so where those are large it had better spill out of the cache itself.
         room = max(_BLOCK_BYTES, sum(step.weight.buffer.nbytes for step in products) // 2)
@@ -197,6 +199,8 @@ class _Driver:
             MapEmitter(scope, step).emit()
         elif isinstance(step, Product):
             ProductEmitter(scope, step).emit()
+        elif isinstance(step, Attention):
+            attention.AttentionEmitter(scope, step).emit()
         else:
             LookupEmitter(scope, step).emit()
         return code.finish()

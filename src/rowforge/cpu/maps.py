@@ -9,8 +9,8 @@ import torch
 
 from rowforge.cpu.code import F32, I32, Pointer, Val, share, vector
 from rowforge.cpu.expressions import ELEMENTS, OPERATIONS, Cursor, Scope, Spot, strides, vectors
-from rowforge.cpu.maths import multiply_add
-from rowforge.rows.ir import Apply, Map, View, substitute, views
+from rowforge.cpu.maths import LONG, multiply_add
+from rowforge.rows.ir import Apply, Map, View, substitute, views, walk
 
 _WIDE_BYTES = 1 << 15
 _TALLEST = 8
@@ -54,6 +54,7 @@ class MapEmitter:
         self.extents = dict(enumerate(step.out.shape, 1))
         self.folded = [axis for axis in self.extents if step.reduce and not strides(step.out)[axis]]
         self.axis = min(reversed(self.extents), key=self._cost)
+        self.width = self._width()
         self.wide = wide_axis(step)
         kept = [axis for axis in (0, *self.extents) if axis not in self.folded]
         self.unroll = self._tile(kept) if step.reduce else {}
@@ -71,9 +72,17 @@ class MapEmitter:
         finish = 6 if axis in self.folded else out / width
         return (sum(read) + 1) / width + finish / terms
 
+    def _width(self) -> int:
+        """A long formula waits on its own results. LLVM splits a wider vector into several that take turns."""
+        lanes, extent = self.scope.target.lanes, self.extents[self.axis]
+        if self.step.reduce or not any(getattr(part, "op", None) in LONG for part in walk(self.step)):
+            return lanes
+        fitting = (lanes * n for n in (4, 3, 2) if extent >= lanes * n and -extent % (lanes * n) < extent / 6)
+        return next(fitting, lanes)
+
     def _tile(self, kept: list[int]) -> dict[int, int]:
         """Independent sums hide latency, and in a product each load serves a line of the tile."""
-        first, *others = sorted(kept[::-1], key=lambda axis: axis != self.axis)
+        first, *others = sorted(kept, key=lambda axis: (axis != self.axis, -axis))
         tile = {first: self._even(first, 4)}
         if others:
             factors = self.step.value.args if isinstance(self.step.value, Apply) else ()
@@ -90,7 +99,7 @@ class MapEmitter:
         return math.ceil(count / math.ceil(count / most))
 
     def _lanes(self, axis: int) -> int:
-        return self.scope.target.lanes if axis == self.axis else 1
+        return self.width if axis == self.axis else 1
 
     def _nest(self, axes: Sequence[int], position: Position, body: Callable[[Position], None]) -> None:
         if not axes:

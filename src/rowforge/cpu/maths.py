@@ -9,6 +9,8 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from rowforge.cpu.code import F32, I32, Val
 
+LONG = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
+
 _ROUNDER = 1.5 * 2**23  # Adding it leaves no bits for a fraction.
 _LARGEST_ANGLE = 2.0**12
 
@@ -53,6 +55,14 @@ def exp(x: Val) -> Val:
     n, p = _split_exp(x.max(-104).min(89))
     half = n >> 1  # In two steps, so that the result can overflow or be subnormal.
     return (p + 1) * _power_of_two(half) * _power_of_two(n - half)
+
+
+def exp_of_negative(x: Val) -> Val:
+    """Half the work of `exp`. Its error grows as the result shrinks, which does no harm among softmax's terms."""
+    power = (x * (1 / math.log(2))).max(-127)
+    shifted = power + (_ROUNDER + 127)
+    fraction = _polynomial(power - (shifted - (_ROUNDER + 127)), _fit(math.exp2, 5, -0.5, 0.5))
+    return fraction * (shifted.bits_as(I32) << 23).bits_as(F32)
 
 
 def _small_expm1(x: Val) -> Val:

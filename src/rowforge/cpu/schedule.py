@@ -4,7 +4,7 @@ import math
 
 from rowforge.cpu.driver import splits_columns
 from rowforge.cpu.target import Target
-from rowforge.rows.ir import Lookup, Product, Program, Step, views, walk
+from rowforge.rows.ir import Attention, Lookup, Product, Program, Step, views, walk
 
 _WORTH_A_THREAD = 30_000  # Cycles. Waking a thread and waiting for it takes a fraction of this.
 _BYTES_A_CYCLE = 16  # From the last-level cache.
@@ -43,6 +43,8 @@ def _cycles(step: Step, lanes: int) -> float:
     """For one row, roughly."""
     if isinstance(step, Product):
         return step.out.size * (step.weight.shape[1] + 8) / (2 * lanes)
+    if isinstance(step, Attention):
+        return step.length * (step.query.size + step.out.size) / lanes
     if isinstance(step, Lookup):
         ids = step.ids.size if step.offsets is None else _USUAL_BAG * math.prod(step.out.shape[:-1])
         return ids * (20 + step.out.shape[-1] / 2)

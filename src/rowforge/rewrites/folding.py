@@ -12,6 +12,8 @@ from rowforge.rewrites.rule import Fidelity, Site, is_simple, optimization
 
 aten = torch.ops.aten
 
+_BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+
 
 def _has_fixed_weights(site: Site, product: Any, kind: Any = aten.linear) -> bool:
     if family(product) is not kind or value(product).dtype is not torch.float32:
@@ -40,7 +42,7 @@ def fold_into_linear(site: Site, x: Any, term: Any, alpha: Any = 1) -> fx.Node |
     return site.reshape(site.call(aten.linear.default, source, weight, bias), shape)
 
 
-@optimization(Fidelity.REASSOCIATES, aten._native_batch_norm_legit_no_training.default)
+@optimization(Fidelity.REASSOCIATES, _BATCH_NORM)
 def fold_into_convolution(site: Site, x: fx.Node, *terms: Any) -> fx.Node | None:
     if not site.only_first_used or not _has_fixed_weights(site, x, aten.convolution) or len(x.users) > 1:
         return None
@@ -53,9 +55,23 @@ def fold_into_convolution(site: Site, x: fx.Node, *terms: Any) -> fx.Node | None
     return site.call(aten.convolution.default, source, weight, bias, *options)
 
 
+@optimization(Fidelity.REASSOCIATES, aten.convolution.default)
+def convolve_channels_last(site: Site, x: fx.Node, weight: fx.Node, *options: Any) -> fx.Node | None:
+    """Results follow the weight's layout, and in this one oneDNN doesn't have to turn each image there and back."""
+    if value(x).ndim != 4 or not _has_fixed_weights(site, site.node, aten.convolution):
+        return None
+    if weight.target is _channels_last or any(user.target is _BATCH_NORM for user in site.node.users):
+        return None
+    return site.call(aten.convolution.default, x, site.call(_channels_last, weight), *options)
+
+
+def _channels_last(weight: torch.Tensor) -> torch.Tensor:
+    return weight.to(memory_format=torch.channels_last)
+
+
 @optimization(Fidelity.REASSOCIATES, aten.linear.default)
 def shorten_concatenation(site: Site, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> fx.Node | None:
-    """In attention over cat(q, k, q - k, q * k), `q - k` needs no columns of its own, and `q` only one product a row."""
+    """In attention over cat(q, k, q - k, q * k), `q - k` needs no columns of its own, and `q` one product a row."""
     if family(x) is not aten.cat or len(x.users) > 1 or not _has_fixed_weights(site, site.node):
         return None
     parts, dim = arguments(x).values()

@@ -38,7 +38,8 @@ class Site:
 
     def reshape(self, x: fx.Node, shape: Sequence[Size]) -> fx.Node:
         """The shape has to be `is_simple`."""
-        x = x.all_input_nodes[0] if x.target is torch.ops.aten.reshape.default else x
+        while x.target is torch.ops.aten.reshape.default:
+            x = x.all_input_nodes[0]
         if sizes(x) == tuple(shape):
             return x
         return self.call(torch.ops.aten.reshape.default, x, [n if isinstance(n, int) else -1 for n in shape])

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from rowforge.rows.ir import Apply, Lookup, Map, Pick, Product, Step, View, is_copy, walk
+from rowforge.rows.ir import Apply, Attention, Lookup, Map, Pick, Product, Step, View, is_copy, walk
 
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.int8: "int8", torch.uint8: "uint8"}
 
@@ -21,6 +21,8 @@ def describe(step: Step) -> tuple[str, str, str]:
             kind = "lookup" if step.ids.shape[-1:] == (1,) else f"{step.mode} of a bag"
             rows = f"from {step.table.shape[0]:,} rows" * step.table.buffer.fixed
             return kind, _size(step), _in(step.table, rows, operations)
+        case Attention():
+            return "attention", _size(step), f"over {step.length:,} keys"
         case Map(reduce=None):
             picks = any(isinstance(part, Pick) for part in walk(step))
             return (

@@ -10,6 +10,7 @@ from rowforge.core import ops
 from rowforge.rows.faults import Fault, ignores_trailing_ids, out_of_range
 from rowforge.rows.ir import (
     Apply,
+    Attention,
     Buffer,
     Checked,
     Expr,
@@ -81,6 +82,12 @@ class _Run:
             case Lookup():
                 self.sum = self.look_up(step).view(out.shape)
                 out.copy_(self.evaluate(step.epilogue))
+            case Attention():
+                entries, heads = self.rows // step.queries * step.length, out.shape[1]
+                keys, values = (self.memory[x.buffer].view(entries, heads, -1) for x in (step.keys, step.values))
+                biases = self.memory[step.biases.buffer].view(entries, heads) if step.biases else None
+                query, lengths = self.evaluate(step.query)[:, None], (step.queries, step.length)
+                out.copy_(ops.attend(query, keys, values, biases, lengths, step.scale)[:, 0])
 
     def evaluate(self, expr: Expr) -> Tensor:
         match expr:

@@ -181,7 +181,21 @@ class Lookup:
     labels: tuple[str, str] = field(default=("", ""), repr=False, compare=False)  # Of the ids and the offsets.
 
 
-Step = Map | Product | Lookup
+@dataclass(frozen=True)
+class Attention:
+    """A row is one query, [heads, depth]. Each `queries` rows attend to their own `length` entries of the tables."""
+
+    out: View
+    query: View
+    keys: View
+    values: View
+    biases: View | None  # Added to the scores: one for each key and head.
+    queries: int
+    length: int
+    scale: float
+
+
+Step = Map | Product | Lookup | Attention
 
 
 @dataclass(frozen=True)
@@ -203,7 +217,7 @@ def is_copy(step: Step) -> bool:
 
 
 Tree = TypeVar("Tree")
-_BRANCHES = (Apply, Checked, Pick, Map, Product, Lookup)
+_BRANCHES = (Apply, Checked, Pick, Map, Product, Lookup, Attention)
 
 
 def walk(tree: Any) -> Iterator[Any]:

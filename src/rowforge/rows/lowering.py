@@ -61,7 +61,7 @@ class Lowering(Builder):
         result = lowering(self, *arguments(node).values()).to(dtype if casts else self.dtype).expand(self.shape)
         if dtype in _BYTES and not result.is_stored_as(dtype):
             result = self.load(result.copied(dtype))
-        self.values[node] = result.stored() if len(node.users) > 1 else result
+        self.values[node] = result.stored() if _is_read_twice(node) else result
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -113,6 +113,13 @@ class Lowering(Builder):
             fixed = source.node in self.analysis.constants and source.role not in (Role.INPUT, Role.STREAM)
             self.operands[source] = self.buffer(source.role, _shape(source, fixed), tensor.dtype, fixed=fixed)
         return self.operands[source]
+
+
+def _is_read_twice(node: fx.Node) -> bool:
+    """Slices that only share a value out among themselves each take their part of the work with them."""
+    if len(node.users) < 2 or any(user.target is not aten.slice.Tensor or user.args[1] == 0 for user in node.users):
+        return len(node.users) > 1
+    return sum(math.prod(sizes(user)[1:]) for user in node.users) != math.prod(sizes(node)[1:])
 
 
 def _shape(source: Source, fixed: bool) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import math
 import operator
 from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 
 from rowforge.core.errors import Unsupported
@@ -11,6 +12,7 @@ from rowforge.core.graph import (
     Fallback,
     Size,
     depends_on_layout,
+    family,
     has_effect,
     is_random,
     is_tensor,
@@ -21,11 +23,15 @@ from rowforge.core.graph import (
 )
 from rowforge.core.layouts import is_pinned
 from rowforge.core.rowwise import LARGEST_ROW, NO_RULE, RECUT, Analysis, lead
-from rowforge.rows import pointwise, softmax, structured  # noqa: F401  (they register their lowerings)
+from rowforge.rows import attention, pointwise, structured  # noqa: F401  (they register their lowerings)
 from rowforge.rows.fuse import fuse
 from rowforge.rows.ir import Map, Program, Role, views
 from rowforge.rows.lowering import Lowering, Source
 from rowforge.torch_compat import tensors_of
+
+aten = torch.ops.aten
+
+_IMAGE = "it works on a convolution's result, which keeps ATen's layout"
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class Partition:
         self.pack = pack
         self.reasons = dict(self.analysis.obstacles)
         self.sources: dict[fx.Node, list[Source]] = {}  # What each native node reads.
+        self._images: set[fx.Node] = set()
         calls = [node for node in graph.nodes if node.op == "call_function" and node not in self.analysis.constants]
         if depends_on_layout(graph):
             self.reasons = dict.fromkeys(calls, "the graph uses as_strided, so layouts have to stay as they are")
@@ -86,6 +93,9 @@ class Partition:
         devices = {x.device.type for x in tensors_of(value(node))}
         if devices - {"cpu"}:
             self.reasons[node] = "there is native code only for the CPU"
+        if _is_image(node) and (family(node) is aten.convolution or self._images.intersection(node.all_input_nodes)):
+            self._images.add(node)
+            self.reasons.setdefault(node, NO_RULE if family(node) is aten.convolution else _IMAGE)
         if is_pinned(node):
             self.reasons.pop(node, None)
         if node in self.reasons or is_pinned(node):
@@ -163,6 +173,10 @@ class Partition:
                 limit = numbers[x] if whole else numbers[node]
                 latest[x] = min(latest.get(x, limit), limit)
         return numbers
+
+
+def _is_image(node: fx.Node) -> bool:
+    return any(x.ndim == 4 for x in tensors_of(value(node)))
 
 
 def _does_work(node: fx.Node) -> bool:
