@@ -10,7 +10,7 @@ from rowforge.core.accuracy import Reference
 from rowforge.core.graph import verify
 from rowforge.cpu.kernel import Cpu
 from rowforge.cpu.target import runnable
-from rowforge.rewrites import simplify
+from rowforge.rewrites import optimize, simplify
 from rowforge.rows.interpret import Interpreter
 from rowforge.runtime.model import CompiledModel
 from rowforge.runtime.regions import stage_regions
@@ -20,7 +20,7 @@ class Interpreted:
     name = "interpreter"
     kernel = Interpreter
 
-    def pack(self, weight, source):
+    def pack(self, weight, bits):
         return weight
 
 
@@ -47,7 +47,7 @@ def captured(model, example):
         result = model(*(x.clone() if isinstance(x, torch.Tensor) else x for x in example))
     found = capture(model, example, {}, result, None)
     for variant in found.variants:
-        simplify(variant.graph, verify)
+        optimize(simplify(variant.graph, verify), verify)
     return found
 
 

@@ -48,7 +48,7 @@ class RandomModel(nn.Module):
         self.constants = nn.ParameterList()
         example = self.draw(2)
         values = list(example[:2])
-        makers = [getattr(self, name) for name in dir(RandomModel) if name.startswith("make_")]
+        makers = [getattr(self, name) for name in dir(type(self)) if name.startswith("make_")]
         while len(self.layers) < layers:
             picks = [self.random.randrange(max(len(values) - 4, 0), len(values)), self.random.randrange(len(values))]
             layer = self.random.choice(makers)(*(values[pick] for pick in picks))

@@ -3,12 +3,14 @@ import os
 import pytest
 from harness import assert_matches_eager
 from random_models import RandomModel
+from random_rankers import RandomRanker
 
 SEEDS = range(*map(int, os.environ.get("ROWFORGE_TEST_SEEDS", "0:24").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_eager_the_interpreter_and_every_target_agree(seed):
-    model = RandomModel(seed)
+@pytest.mark.parametrize("kind", [RandomModel, RandomRanker])
+def test_eager_the_interpreter_and_every_target_agree(kind, seed):
+    model = kind(seed)
     plan = assert_matches_eager(model, model.draw, (1, 2, 5, 13, 150), threads=1 + seed % 3, pack=seed % 4 != 3)
     assert plan.fallback_ops == []

@@ -314,3 +314,10 @@ def with_aot_autograd(module: fx.GraphModule, inputs: Sequence[Any], decomposed:
     from torch._dynamo.backends.common import aot_autograd
 
     return aot_autograd(decompositions=get_decompositions(decomposed), **stages)(module, inputs)
+
+
+@contextmanager
+def outside_tracing() -> Iterator[None]:
+    """AOTAutograd calls its compilers in a fake mode, and with the Python dispatcher on."""
+    with _disable_current_modes(), torch._C._DisablePythonDispatcher():
+        yield

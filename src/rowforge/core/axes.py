@@ -103,7 +103,7 @@ def _layer_norm(node: fx.Node, x: fx.Node, shape: list[int], *others: Any) -> Ca
 
 
 @_rule(aten.linear, ops.integer_linear, ops.quantized_linear)
-def _linear(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None = None) -> Carried:
+def _linear(node: fx.Node, x: fx.Node, weight: fx.Node, bias: Any = None) -> Carried:
     return [(x, _except(x, [-1])), *_whole(weight, bias)]
 
 

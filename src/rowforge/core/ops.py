@@ -8,7 +8,7 @@ from torch.nn import functional
 from rowforge.torch_compat import FakeTensor
 
 DEEPEST = 1 << 16  # A sum of this many products of bytes fits in an int32.
-STEPS = 254  # Across a quantized row. The last of a byte's 255 lets zero fall on a step.
+RUNS = {8: 1, 7: 4}  # By the bits of a quantized input: how many pairs of its products fit in 16 bits.
 SMALLEST_STEP = 1e-36
 
 WITHIN = "within"  # For `closed`: the offsets end with the last bag's end, and may leave out ids at either end.
@@ -53,14 +53,19 @@ def integer_linear(x: Tensor, weight: Tensor) -> Tensor:
     return functional.linear(x.double(), weight.double()).int()
 
 
-def quantized_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Rounds each row of `x` to bytes, with a scale of its own, for a product with an int8 weight.
+def steps(bits: int) -> int:
+    """Across a quantized row. One to spare lets zero fall on a step."""
+    return 2**bits - 2
 
-    A row that isn't finite gives NaN. Each pair of neighbours in a row of the weight has to sum to at most 128 in
-    size, so that two products fit in 16 bits: CPUs without VNNI then multiply bytes directly, and never saturate.
+
+def quantized_linear(x: Tensor, weight: Tensor, bits: int) -> Tensor:
+    """Rounds each row of `x` to 8 or 7 bits, with a scale of its own, for a product with an int8 weight.
+
+    A row that isn't finite gives NaN. The weight has to be so small that every other pair of products, `RUNS[bits]`
+    pairs at a time, adds up within 16 bits. CPUs without VNNI then multiply bytes directly, and never saturate.
     """
     low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
-    step = (high / STEPS - low / STEPS).clamp(min=SMALLEST_STEP)
+    step = (high / steps(bits) - low / steps(bits)).clamp(min=SMALLEST_STEP)
     return functional.linear((x / step).round(), weight.float()) * step
 
 

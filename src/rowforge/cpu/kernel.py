@@ -1,8 +1,9 @@
 """Launches the machine code of one row program."""
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from rowforge.rows.ir import Program
 from rowforge.runtime.memory import Arena, arenas
 
 _CPU = torch.device("cpu")
+_is_contiguous, _address = Tensor.is_contiguous, Tensor.data_ptr
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,8 @@ class Cpu:
     def name(self) -> str:
         return self.target.name
 
-    def pack(self, weight: Tensor, source: torch.dtype) -> Tensor:
-        return packing(self.target, weight.shape, weight.dtype, source).pack(weight)
+    def pack(self, weight: Tensor, bits: int | None) -> Tensor:
+        return packing(self.target, weight.shape, weight.dtype, bits).pack(weight)
 
     def kernel(self, program: Program) -> "NativeKernel":
         return NativeKernel(program, self.target, self.threads)
@@ -48,20 +50,33 @@ class NativeKernel:
         scheduler = Scheduler(program, target, memory.block)
         self.workers, self.split = lru_cache(1024)(scheduler.workers), lru_cache(1024)(scheduler.split)
         self.measured = [buffer.measured for buffer in program.operands if not buffer.fixed]
+        self._any_measured = any(self.measured)
+        self._outputs = lru_cache(1024)(self._outputs_for)
         words = len(driver.FRAME) + len(self.measured) + 2 * sum(self.measured) + len(program.outputs)
         self.frame = struct.Struct(f"{words}q").pack
+
+    def _outputs_for(self, rows: int) -> list[Callable[[], Tensor]]:
+        """`new_empty` has no keywords to parse, and so takes half the time."""
+        blanks = [torch.empty(0, dtype=out.dtype, device=_CPU) for out in self.program.outputs]
+        return [
+            partial(x.new_empty, batch_shape(out, rows)) for x, out in zip(blanks, self.program.outputs, strict=True)
+        ]
 
     def bind(self, *fixed: Tensor) -> Any:
         kept = list(map(Tensor.contiguous, fixed))
         return struct.pack(f"{len(kept)}q", *map(Tensor.data_ptr, kept)), kept
 
     def run(self, bound: Any, rows: int, *varying: Tensor) -> list[Tensor]:
-        outputs = [torch.empty(batch_shape(out, rows), dtype=out.dtype, device=_CPU) for out in self.program.outputs]
-        kept = list(map(Tensor.contiguous, varying))
-        words: list[int] = []
-        for tensor, measured in zip(kept, self.measured, strict=True):
-            words += (tensor.data_ptr(), tensor.numel(), tensor.shape[-1]) if measured else (tensor.data_ptr(),)
-        words += map(Tensor.data_ptr, outputs)
+        outputs = [make() for make in self._outputs(rows)]
+        if not all(map(_is_contiguous, varying)):
+            varying = tuple(map(Tensor.contiguous, varying))
+        if self._any_measured:
+            words: list[int] = []
+            for tensor, measured in zip(varying, self.measured, strict=True):
+                words += (_address(tensor), tensor.numel(), tensor.shape[-1]) if measured else (_address(tensor),)
+        else:
+            words = [*map(_address, varying)]
+        words += map(_address, outputs)
         workers = cores.take(self.workers(rows, self.threads or torch.get_num_threads()))
         try:
             block, team = self.split(rows, workers)

@@ -29,7 +29,8 @@ def read_pieces_in_place(site: Site, table: Any, ids: Any, offsets: Any, weights
     if weights and (not (weighted := _piece(weights)) or weighted[1:] != piece[1:]):
         return None
     weights = weights and weighted[0]
-    spans = site.call(aten.select.int, site.call(jagged.spans, lengths, flat, weights), 0, key)
+    given = lengths.all_input_nodes[0] if family(lengths) is aten.reshape else lengths
+    spans = site.call(aten.select.int, site.call(jagged.spans, given, sizes(lengths)[0], flat, weights), 0, key)
     return site.call(ops.bag, table, flat, spans, weights, mode, padding, ops.WITHIN)
 
 

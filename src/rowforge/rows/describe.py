@@ -16,7 +16,7 @@ def describe(step: Step) -> tuple[str, str, str]:
         case Product():
             repeats = math.prod(step.out.shape[:-1])
             size = f"{step.weight.shape[1]} to {step.weight.shape[0]}" + (f", {repeats} times" if repeats > 1 else "")
-            return "product", size, _in(step.weight, operations)
+            return "product", size, _in(step.weight, "7-bit inputs" * (step.bits == 7), operations)
         case Lookup():
             kind = "lookup" if step.ids.shape[-1:] == (1,) else f"{step.mode} of a bag"
             rows = f"from {step.table.shape[0]:,} rows" * step.table.buffer.fixed

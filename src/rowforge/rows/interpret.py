@@ -52,9 +52,9 @@ def batch_shape(buffer: Buffer, rows: int) -> tuple[int, ...]:
     return (rows * buffer.shape[0], *buffer.shape[1:]) if buffer.shape else ()
 
 
-def _multiply(source: Tensor, weight: Tensor) -> Tensor:
+def _multiply(source: Tensor, weight: Tensor, bits: int | None) -> Tensor:
     if weight.dtype is torch.int8:
-        return (ops.quantized_linear if source.is_floating_point() else ops.integer_linear)(source, weight)
+        return ops.quantized_linear(source, weight, bits) if bits else ops.integer_linear(source, weight)
     return source.to(weight.dtype).float() @ weight.float().T
 
 
@@ -77,7 +77,8 @@ class _Run:
                 out.as_strided(folded.shape, out.stride()).copy_(folded)
             case Product():
                 weight = self.memory[step.weight.buffer]
-                self.sum = _multiply(self.evaluate(step.source).expand(*out.shape[:-1], weight.shape[1]), weight)
+                source = self.evaluate(step.source).expand(*out.shape[:-1], weight.shape[1])
+                self.sum = _multiply(source, weight, step.bits)
                 out.copy_(self.evaluate(step.epilogue))
             case Lookup():
                 self.sum = self.look_up(step).view(out.shape)

@@ -155,14 +155,15 @@ class Map:
 class Product:
     """out[..., n] = epilogue(sum over k of source[..., k] * weight[n, k]).
 
-    Against a bfloat16 weight the source is rounded to bfloat16. Against an int8 weight, a float source is quantized
-    as in `ops.quantized_linear`; an integer source is a view of bytes, and the sum is an exact int32.
+    Against a bfloat16 weight the source is rounded to bfloat16. Against an int8 weight it is quantized to `bits`, as
+    in `ops.quantized_linear`; without `bits` it is a view of bytes already, and the sum is an exact int32.
     """
 
     out: View
     source: Expr
     weight: View
     epilogue: Expr
+    bits: int | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
+from rowforge.core import jagged
 from rowforge.core.errors import Unsupported
 from rowforge.core.graph import (
     Fallback,
@@ -181,4 +182,4 @@ def _is_image(node: fx.Node) -> bool:
 
 def _does_work(node: fx.Node) -> bool:
     returns_tensors = is_tensor(node) or isinstance(value(node), list | tuple)
-    return node.op == "call_function" and node.target is not operator.getitem and returns_tensors
+    return node.op == "call_function" and node.target not in (operator.getitem, jagged.spans) and returns_tensors

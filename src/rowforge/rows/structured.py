@@ -136,24 +136,24 @@ def _integer_linear(row: Lowering, x: fx.Node, weight: fx.Node) -> Value:
 
 
 @lowers(ops.quantized_linear)
-def _quantized_linear(row: Lowering, x: fx.Node, weight: fx.Node) -> Value:
+def _quantized_linear(row: Lowering, x: fx.Node, weight: fx.Node, bits: int) -> Value:
     if not _is_packed(row, weight):
         raise Unsupported("its weight isn't packed")
-    return _product(row, row.read(x), weight)
+    return _product(row, row.read(x), weight, bits)
 
 
 def _is_packed(row: Lowering, weight: fx.Node) -> bool:
     return row.pack and weight in row.analysis.constants and sizes(weight)[0] >= _NARROWEST_PACKED
 
 
-def _product(row: Lowering, source: Value, weight: fx.Node) -> Value:
+def _product(row: Lowering, source: Value, weight: fx.Node, bits: int | None = None) -> Value:
     plain = value(weight).dtype is torch.float32
     if not _is_packed(row, weight) or (plain and is_better_unpacked(source, sizes(weight)[0])):
         return dots(source if len(source.shape) > 1 else source.moved(lambda x: x[None]), row.read(weight)).reshape(
             row.shape
         )
     out = row.scratch(row.shape, row.dtype)
-    row.steps.append(Product(out, source.expr, row.whole(weight, Role.WEIGHT), Sum(row.dtype)))
+    row.steps.append(Product(out, source.expr, row.whole(weight, Role.WEIGHT), Sum(row.dtype), bits))
     return row.load(out)
 
 

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from rowforge.core import jagged
 from rowforge.core.graph import Size, inputs, prune, value
 from rowforge.core.layouts import restore_layouts
 from rowforge.core.rowwise import lead, row_shape
@@ -31,7 +32,7 @@ class Engine(Protocol):
     @property
     def name(self) -> str: ...
 
-    def pack(self, weight: Tensor, source: torch.dtype) -> Tensor: ...
+    def pack(self, weight: Tensor, bits: int | None) -> Tensor: ...
 
     def kernel(self, program: Program) -> Kernel: ...
 
@@ -46,6 +47,8 @@ def stage_regions(graph: fx.Graph, engine: Engine, *, pack: bool = True) -> Stag
         for number, program in enumerate(programs, 1)
         for step in program.steps
     ]
+    spans = graph.find_nodes(op="call_function", target=jagged.spans)
+    lines[:0] = [Line("NumPy", "offsets of bags", str(node.args[1]), "from their lengths") for node in spans]
     plan = Plan(lines, partition.fallbacks, sum(program.copies for program in programs), regions=assembler.launched)
     return Staged(assembler.staged, plan, frozenset(assembler.own))
 
@@ -68,7 +71,8 @@ class _Assembler:
             for node in stage.rest:
                 if node not in self.copies:
                     self.copies[node] = self.staged.node_copy(node, self.copies.__getitem__)
-        self.own.add(self.staged.output_node())
+                if node.op == "output" or node.target is jagged.spans:
+                    self.own.add(self.copies[node])
         prune(self.staged)
         self.own.update(x for x in restore_layouts(self.staged) if x.args[0] in self.own)
 
@@ -84,7 +88,7 @@ class _Assembler:
         products = {step.weight.buffer: step for step in region.program.steps if isinstance(step, Product)}
         for index, buffer in enumerate(region.program.operands):
             if step := products.get(buffer):
-                operands[index] = self.staged.call_function(self.engine.pack, (operands[index], step.source.dtype))
+                operands[index] = self.staged.call_function(self.engine.pack, (operands[index], step.bits))
         fixed = sum(buffer.fixed for buffer in region.program.operands)
         results = self._call(kernel.run, self._call(kernel.bind, *operands[:fixed]), rows, *operands[fixed:])
         for index, node in enumerate(region.results):

@@ -15,6 +15,7 @@ from rowforge.core.accuracy import Inputs
 from rowforge.core.errors import BadInput
 from rowforge.models import MODELS
 from rowforge.readers import Graph, Operand, read
+from rowforge.tools.archives import READERS, read_archive
 from rowforge.tools.memory import require_memory
 from rowforge.tools.user_models import USUAL_BATCH, UserModel, is_user_model
 from rowforge.torch_compat import FakeTensorMode, quiet_export, tensors_of, tree_map_only
@@ -88,7 +89,13 @@ class Source:
         if self.is_module:
             return {1: self._sketch()}
         sizes, axes = dict(self.sizes) or None, dict(self.batch_axes) or None
-        found = read(self.name, self.batch, self.device, sizes=sizes, weights=self.weights, batch_axes=axes)
+        if Path(self.name).suffix.lower() not in READERS:
+            found = read(self.name, self.batch, self.device, sizes=sizes, weights=self.weights, batch_axes=axes)
+        elif self.weights:
+            raise BadInput(f"--weights applies to dumps, and {self.name} has its own.")
+        else:
+            device = _parse_device(self.device) if self.device else None
+            found = read_archive(Path(self.name), self.batch, device, sizes, axes)
         if self.graph is None:
             return dict(enumerate(found, 1))
         if not 1 <= self.graph <= len(found):
