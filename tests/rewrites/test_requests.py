@@ -113,6 +113,26 @@ def test_attention_over_a_history_reads_it_once():
     assert shared_work(model, draw, [0]) == (6 * 4 * 5, 6 * 4)
 
 
+@pytest.mark.parametrize(
+    ("tower", "layer"),
+    [
+        (lambda m, x: m.layer(x).mean(1), lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)),
+        (lambda m, x: m.layer(x)[1][0][0], lambda: nn.LSTM(8, 8, batch_first=True)),
+        (lambda m, x: nn.functional.max_pool1d(m.layer(x.mT), 2).amax(2), lambda: nn.Conv1d(8, 8, 3)),
+        (lambda m, x: m.layer(x.topk(3, 1).values.flip(1)[:, 0] + x.sort(1).values.prod(1)), lambda: nn.Linear(8, 8)),
+    ],
+    ids=["transformer", "lstm", "convolution", "sort"],
+)
+def test_nothing_of_a_tower_is_left_to_the_rows(tower, layer):
+    model = Lambda(lambda m, u, x: m.top(torch.cat([tower(m, u), x], 1)), layer=layer(), top=nn.Linear(12, 5))
+    assert shared_work(model, user_and_item([6, 8], [4]), [0])[0] >= 8 * 5
+
+
+def test_a_sort_across_the_rows_stays_with_them():
+    model = Lambda(lambda m, u, x: m.top(torch.cat([u.sort(0).values, u.flip(0), x], 1)), top=nn.Linear(10, 5))
+    assert shared_work(model, user_and_item([3], [4]), [0]) == (0, 0)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_models(seed):
     inner, choose = RandomModel(seed), random.Random(seed)

@@ -31,6 +31,7 @@ from rowforge.core.graph import (
 )
 from rowforge.core.layouts import is_pinned
 from rowforge.core.rowwise import Analysis, is_ragged
+from rowforge.rewrites.requests_kernels import hoist_kernel
 from rowforge.rewrites.requests_parts import Split, numbered
 from rowforge.rewrites.requests_rules import RULES, slice_by_slice
 from rowforge.rewrites.requests_values import Values
@@ -145,13 +146,17 @@ def _pool_once(values: Values, node: fx.Node, jagged: dict[fx.Node, fx.Node]) ->
 def _hoist(values: Values, node: fx.Node) -> bool:
     """Whether any of the node's work could be left to the requests."""
     analysis = values.analysis
-    rows = analysis.rows.get(node)
-    if not rows or rows.batch != analysis.batch or node in analysis.obstacles or 0 in values.shape(node):
-        return False
     if has_effect(node) or is_pinned(node) or is_ragged(node):
+        return False
+    if node in analysis.obstacles:
+        return hoist_kernel(values, node)
+    rows = analysis.rows.get(node)
+    if not rows or rows.batch != analysis.batch or 0 in values.shape(node):
         return False
     carried = node.all_input_nodes[:1] if family(node) is aten.reshape else [x for x, _ in carried_axes(node) or ()]
     in_rows = [x for x in carried if is_tensor(x) and analysis.cut(node, x)]
+    if not all(x in in_rows or not is_tensor(x) or values.is_for_all_rows(x) for x in node.all_input_nodes):
+        return False
     if all(x in values.once for x in in_rows):
         shape = values.shape_for_requests(node) if family(node) in (aten.reshape, aten.expand, aten.full) else None
         values.once[node] = values.again(node, lambda x: values.once[x] if x in in_rows else values.whole(x), shape)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.core.errors import BadInput
-from rowforge.core.graph import call, family, is_tensor, is_view, size, sizes, value
+from rowforge.core.graph import call, family, is_static, is_tensor, is_view, size, sizes, value
 from rowforge.core.rowwise import Analysis, is_ragged, lead, row_shape
 from rowforge.rewrites.requests_parts import Parts, Split
 
@@ -23,6 +23,7 @@ class Values:
         self.analysis, self._requests, self._known = analysis, requests, known
         self.parts = Parts(index, size(value(requests)))
         self.once: dict[fx.Node, fx.Node] = {}
+        self.kernels: dict[fx.Node, fx.Node] = {}  # As `once`, for operators with several results.
         self.splits: dict[fx.Node, Split] = {}
         self.wholes: dict[fx.Node, fx.Node] = {}
         self.uniform: set[fx.Node] = set()  # Those in `once` that don't even depend on the request.
@@ -33,6 +34,11 @@ class Values:
     def has_rows_first(self, node: fx.Node) -> bool:
         rows = self.analysis.rows.get(node)
         return rows is not None and (rows.batch, rows.axis, rows.outer) == (self.analysis.batch, 0, 1)
+
+    def is_for_all_rows(self, node: fx.Node) -> bool:
+        """Whether it has no rows, as a weight has none."""
+        static = is_tensor(node) and is_static(sizes(node)) and not isinstance(self.analysis.batch, int)
+        return static or node in self.analysis.constants
 
     def whole(self, node: fx.Node) -> fx.Node:
         if node not in self.wholes:

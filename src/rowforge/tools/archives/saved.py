@@ -19,7 +19,8 @@ from rowforge.torch_compat import OpOverload
 def read(path: Path) -> tuple[Listing, dict[str, Tensor]]:
     stored, _ = saved.read(path, torch.device("cpu"))
     captured = at_precision(stored, "exact", has_fp8=False)
-    variant, listing, weights = captured.variants[0], Listing(1, "saved model"), {}
+    variant, listing = captured.variants[0], Listing(1, "saved model")
+    weights: dict[str, Tensor] = {}
     shapes = iter(variant.sizes.at({}))
     if stored.shared or stored.precision != "exact":
         listing.notes.append("This is the model as it was captured: the file's precision and sharing are left out.")
@@ -31,7 +32,7 @@ def read(path: Path) -> tuple[Listing, dict[str, Tensor]]:
     for line, node in enumerate(variant.graph.nodes, 1):
         names[node] = node.name
         if node.op == "output":
-            listing.result, listing.last_line = map_leaves(refer, tuple(node.args[0])), line  # type: ignore[arg-type]
+            listing.result, listing.last_line = map_leaves(refer, tuple(node.args[0])), line
         elif node.op == "placeholder" and is_tensor(node):
             weight = node.meta.get("weight")
             name = re.sub(r"\W+", "_", weight or node.meta["argument"]).strip("_")
