@@ -53,6 +53,7 @@ def gpu(monkeypatch):
     from rowforge.gpu.stage import stage
 
     if DEVICE.type == "cpu":
+        monkeypatch.setattr("rowforge.runtime.model.optimize", lambda graph, **_: graph)  # It is for the CPU alone.
         monkeypatch.setattr(
             Compiler,
             "stage",

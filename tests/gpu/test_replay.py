@@ -46,11 +46,22 @@ def test_no_size_compiles_and_graphs_are_bounded(real_gpu, replays, monkeypatch)
 
     model = build(real_gpu)
     fast = real_gpu.matches_eager(model, draw)
+    monkeypatch.setattr(replay, "MOST_BUCKETS", 6)
     monkeypatch.delattr(launch.triton, "compile")
     for batch in 2 * [*range(1, 40)]:
         inputs = real_gpu.put(draw(batch))
         torch.testing.assert_close(fast(*inputs), model(*inputs))
-    assert len(set(replays)) == replay.MOST_GRAPHS
+    assert len(set(replays)) == replay.MOST_GRAPHS + 6
+
+
+def test_sizes_that_never_recur_share_a_bucket(real_gpu, replays):
+    model = build(real_gpu)
+    fast = real_gpu.matches_eager(model, draw)
+    replays.clear()
+    for batch in (270, 257, 288, 260, 281):
+        inputs = real_gpu.put(draw(batch))
+        torch.testing.assert_close(fast(*inputs), model(*inputs))
+    assert len(replays) == 4 and len(set(replays)) == 1
 
 
 def test_a_bad_id_reaches_only_its_own_caller_on_any_stream(real_gpu):

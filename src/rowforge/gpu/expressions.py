@@ -15,7 +15,7 @@ from torch import fx
 
 from rowforge.core.graph import arguments, family, sizes, value
 from rowforge.gpu import ops
-from rowforge.gpu.formulas import FLOATS, REDUCTIONS, VIEWS, formula, literal
+from rowforge.gpu.formulas import FLOATS, REDUCTIONS, VIEWS, formula, literal, rough_formula
 from rowforge.gpu.indices import Atom, Index, Place, conjunction, flatten, power_of_two, unflatten
 
 aten = torch.ops.aten
@@ -44,13 +44,14 @@ class MustCut(Exception):
 class Writer:
     """The body of one kernel. Floats are float32 in it, rounded only by a cast or a store."""
 
-    def __init__(self, is_stored: Callable[[fx.Node], bool], cuts: frozenset[int] | None) -> None:
-        """`cuts` is None in a kernel that doesn't hold whole rows, and so can't reduce them."""
+    def __init__(self, is_stored: Callable[[fx.Node], bool], cuts: frozenset[int] | None, rough: bool = False) -> None:
+        """`cuts` is None in a kernel that doesn't hold whole rows, and so can't reduce them. `rough` is for FP8."""
         self.lines: list[str] = []
         self.operands: dict[fx.Node, str] = {}
         self.computed: dict[fx.Node, None] = {}
         self.widest = 1
-        self._is_stored, self._cuts = is_stored, cuts
+        self.looped = False
+        self._is_stored, self._cuts, self._rough = is_stored, cuts, rough
         self._names: dict[str, str] = {}
         self._values: dict[tuple[fx.Node, Place], str] = {}
         self._loads: dict[str, tuple[str, frozenset[str]]] = {}
@@ -81,7 +82,7 @@ class Writer:
         outside of the loop, so that all that doesn't depend on the column is computed there.
         """
         looped = width > _WIDEST_HELD
-        self.widest = max(self.widest, _STEP if looped else width)
+        self.widest, self.looped = max(self.widest, _STEP if looped else width), self.looped or looped
         for start, end in pairwise(sorted({0, width, *(cut for cut in self._cuts or () if cut < width)})):
             if looped and (steps := (end - start) // _STEP) > 1:
                 yield (first := self._run(start, _STEP, _STEP))
@@ -145,10 +146,12 @@ class Writer:
         elif kind is aten.full:
             result = self._rounded(node, f"tl.full([1, 1], {literal(given['fill_value'])}, tl.float32)")
         else:
-            text = formula(node) or ""
+            text = rough_formula(node) if self._rough else formula(node) or ""
             names = dict.fromkeys(name for _, name, _, _ in Formatter().parse(text) if name)
             numbers = {name: self._number(given[name], place) for name in names}
-            result = self._rounded(node, text.format(*numbers.values(), **numbers))
+            if kind in (aten.sin, aten.cos):  # Apart, for the two to share.
+                numbers["self"] = self.let(f"near({numbers['self']})")
+            result = self._rounded(node, text.format(*map(numbers.get, given), **numbers))
         self._depth -= 1
         return result
 
@@ -157,7 +160,7 @@ class Writer:
         dtype = value(node).dtype
         if dtype is torch.int8:
             return self.let(f"({expression}).to(tl.int8)")
-        if dtype is torch.float32 or family(node) not in (aten._to_copy, aten.full):
+        if dtype is torch.float32 or self._rough or family(node) not in (aten._to_copy, aten.full):
             return self.let(expression)
         return self.let(f"({expression}).to({FLOATS[dtype]}).to(tl.float32)")
 

@@ -16,6 +16,7 @@ aten = torch.ops.aten
 WIDEST = 1 << 16  # One program takes a whole row, so a few wider ones would leave the GPU idle.
 _MOST_PARTS = 64
 FLOATS = {torch.float32: "tl.float32", torch.bfloat16: "tl.bfloat16", torch.float16: "tl.float16"}
+HALVES = (torch.bfloat16, torch.float16)
 TYPES = (*FLOATS, ops.FP8, torch.int8, torch.bool, torch.int64, torch.int32)
 _NAN = "propagate_nan=tl.PropagateNan.ALL"
 
@@ -27,6 +28,7 @@ FORMULAS = {
     aten.mul: "{self} * {other}",
     aten.div: "{self} / {other}",
     ops.quantized: "{0} * (1.0 / {1})",
+    ops.bound_scale: f"tl.maximum({{1}} / {ops.FP8_LARGEST}, {ops.SMALLEST_SCALE})",
     aten.neg: "{self} * -1.0",
     aten.abs: "tl.abs({self})",
     aten.reciprocal: "1.0 / {self}",
@@ -34,11 +36,11 @@ FORMULAS = {
     aten.rsqrt: "tl.rsqrt({self})",
     aten.exp: "tl.exp({self})",
     aten.log: "tl.log({self})",
-    aten.sin: "tl.sin({self})",
-    aten.cos: "tl.cos({self})",
+    aten.sin: "wave({self}, False)",
+    aten.cos: "wave({self}, True)",
     aten.erf: "tl.erf({self})",
-    aten.sigmoid: "tl.sigmoid({self})",
-    aten.silu: "{self} * tl.sigmoid({self})",
+    aten.sigmoid: "sigmoid({self})",
+    aten.silu: "{self} * sigmoid({self})",
     aten.relu: "tl.where({self} < 0.0, 0.0, {self})",
     aten.leaky_relu: "tl.where({self} > 0.0, {self}, {self} * {negative_slope})",
     aten.maximum: f"tl.maximum({{self}}, {{other}}, {_NAN})",
@@ -49,8 +51,8 @@ FORMULAS = {
     aten.masked_fill: "tl.where({mask} != 0.0, {value}, {self})",
 }
 _GELUS = {
-    "none": "0.5 * {self} * (1.0 + tl.erf({self} * 0.7071067811865476))",
-    "tanh": "{self} * tl.sigmoid(1.5957691216057308 * ({self} + 0.044715 * {self} * {self} * {self}))",
+    "none": "gelu({self})",
+    "tanh": "{self} * sigmoid({self} * (1.5957691216057308 + 0.07135481627260025 * {self} * {self}))",
 }
 # Adding 2**23 rounds to even, and from there on every float32 is whole.
 _ROUND = (
@@ -77,6 +79,12 @@ def formula(node: fx.Node) -> str | None:
         low = "{self}" if given["min"] is None else FORMULAS[aten.clamp_min]
         return low if given["max"] is None else FORMULAS[aten.clamp_max].replace("{self}", low)
     return None if given.get("rounding_mode") else FORMULAS.get(kind)
+
+
+def rough_formula(node: fx.Node) -> str:
+    """In fewer instructions, for a kernel that rounds to FP8."""
+    text = _GELUS["tanh"] if family(node) is aten.gelu else formula(node) or ""
+    return text.replace("sigmoid(", "rough_sigmoid(").replace("wave(", "rough_wave(")
 
 
 def literal(number: Any) -> str:

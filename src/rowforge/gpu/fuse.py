@@ -21,11 +21,13 @@ from rowforge.core.graph import (
     sizes,
     value,
 )
-from rowforge.gpu import kernels, ops
+from rowforge.gpu import contractions, kernels, ops
+from rowforge.gpu.attention import Attention
 from rowforge.gpu.expressions import MustStore
 from rowforge.gpu.faults import Faults
 from rowforge.gpu.formulas import MOVES, VIEWS, addressable, fusible, operands
 from rowforge.gpu.lookups import Bags, Check
+from rowforge.gpu.rewrites import origin
 from rowforge.runtime.plan import Line
 from rowforge.torch_compat import tree_leaves
 
@@ -68,18 +70,15 @@ class Fusion:
         return node.op == "placeholder" or node in self._constant or derived
 
     def _is_measurable(self, node: fx.Node) -> bool:
-        return value(node).ndim > 0 and (isinstance(sizes(node)[0], int) or self._origin(sizes(node)[0]) is not None)
-
-    def _origin(self, extent: Any) -> tuple[fx.Node, int, int] | None:
-        """The input and axis of which `extent` is a multiple, and that multiple."""
-        axes = ((x, axis, size) for x in self._inputs if is_tensor(x) for axis, size in enumerate(sizes(x)))
-        found = ((x, axis, quotient(extent, size)) for x, axis, size in axes if not isinstance(size, int))
-        return next(((x, axis, times) for x, axis, times in found if times), None)
+        return value(node).ndim > 0 and (
+            isinstance(sizes(node)[0], int) or origin(self._inputs, sizes(node)[0]) is not None
+        )
 
     def _extent(self, extent: Any) -> Any:
-        if not isinstance(extent, int) and extent not in self._extents and (origin := self._origin(extent)):
-            x, axis, times = origin
+        if not isinstance(extent, int) and extent not in self._extents and (found := origin(self._inputs, extent)):
+            x, axis, times = found
             read = self.launches.call_method("size", (self._stored[x], axis))
+            read.meta["val"] = value(x).shape[axis]
             self._extents[extent] = read if times == 1 else self.launches.call_function(operator.mul, (read, times))
         return extent if isinstance(extent, int) else self._extents.get(extent)
 
@@ -91,12 +90,19 @@ class Fusion:
             node = node.args[0]
         return node
 
-    def _is_gram(self, node: fx.Node) -> bool:
-        fits = node.target is ops.gram and all(addressable(x, self._device) for x in (node, *operands(node)))
-        return fits and self._is_measurable(node)
+    def _contraction(self, node: fx.Node) -> Callable[..., kernels.Generated] | None:
+        """What writes the kernel for this product, if it is to have one of ours."""
+        small = node.target is ops.gram or (contractions.is_small_mix(node) and node.args[1] in self._fused)
+        if not small or not all(addressable(x, self._device) for x in (node, *operands(node))):
+            return None
+        return (
+            (contractions.gram if node.target is ops.gram else contractions.mix) if self._is_measurable(node) else None
+        )
 
     def _read_from_memory(self, node: fx.Node) -> list[fx.Node]:
-        return self._moved(node.args[1]) if self._is_gram(node) else node.all_input_nodes
+        if not self._contraction(node):
+            return node.all_input_nodes
+        return self._moved(node.args[1]) if node.target is ops.gram else []
 
     def _moved(self, x: Any) -> list[fx.Node]:
         """The values that `x` is a rearrangement of."""
@@ -111,6 +117,7 @@ class Fusion:
         if node in self._constant:
             self.constants.append(node)
             self._stored[node] = self.launches.call_function(operator.getitem, (self._table, len(self.constants) - 1))
+            self._stored[node].meta["val"] = value(node)
         elif node.target is aten.sym_size.int:
             self._stored[node] = self._extent(size(value(node))) or self._copy(node)
             if isinstance(self._stored[node], fx.Node):
@@ -128,10 +135,11 @@ class Fusion:
         return self.launches.node_copy(node, needed.__getitem__)
 
     def _launch(self, node: fx.Node) -> fx.Node:
-        if self._is_gram(node):
+        if write := self._contraction(node):
             for source in self._read_from_memory(node):
                 self._need(source)
-            self._generate([node], lambda: kernels.gram(node, self._is_stored))
+            self._store_sources(*operands(node))
+            self._generate([node], lambda: write(node, self._is_stored))
             return self._stored[node]
         if node.target is ops.checked and value(node).device == self._device:
             ids, limit, wraps, name = arguments(node).values()
@@ -139,6 +147,8 @@ class Fusion:
             return self._run(check, node, "bounds check", *fx.map_arg((ids, limit), self._need))
         if node.target is ops.nearest and value(node).device == self._device:
             return self._run(kernels.Nearest(node), node, "linear argmin", *fx.map_arg(node.args[:3], self._need))
+        if node.target is ops.attend and value(node).device == self._device:
+            return self._run(Attention(node), node, "", *fx.map_arg(node.args[:3], self._need))
         if node.target is ops.bags:
             bags, (_, ids, offsets, *_, closed) = Bags(node, self.faults), node.args[0][0]  # type: ignore[index,misc]
             count = self.launches.call_method("size", (self._need(offsets or ids), 0))  # type: ignore[arg-type]
@@ -158,10 +168,13 @@ class Fusion:
         launch.meta |= {"kernel": kernel, "val": value(node)}
         return launch
 
-    def _store(self, root: fx.Node, *, alone: bool = False) -> None:
-        for node in sorted(self._cone(root)):
+    def _store_sources(self, *roots: fx.Node) -> None:
+        for node in sorted(set().union(*map(self._cone, roots))):
             if node.target is ops.take:  # Or its source would be computed again for every id.
                 self._need(self._beneath(node.args[0], VIEWS))
+
+    def _store(self, root: fx.Node, *, alone: bool = False) -> None:
+        self._store_sources(root)
         results = [root] if alone else self._with_companions(root)
         self._generate(results, lambda: kernels.rowwise(results, self._is_stored))
 
@@ -180,7 +193,7 @@ class Fusion:
         ]
         for node in sorted(cone):
             again = node not in results and sizes(node) == sizes(root) and not node.users.keys() <= cone
-            if again and self._traffic(node) > 2 * _bytes(node):  # Storing costs a write and a read.
+            if again and self._traffic(node) >= 2 * _bytes(node):  # Storing costs a write and a read.
                 results.append(node)
         return results
 

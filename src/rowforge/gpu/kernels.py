@@ -1,26 +1,24 @@
-"""The kernels for floats: any mix of pointwise, moving and row-reducing operators; V X Xᵀ; the nearest code."""
+"""The kernels for floats: any mix of pointwise, moving and row-reducing operators, and the nearest code."""
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, fx
 
-from rowforge.core.graph import arguments, family, sizes, value
+from rowforge.core.graph import arguments, sizes, value
+from rowforge.gpu import ops
 from rowforge.gpu.expressions import MustCut, Writer
-from rowforge.gpu.formulas import FLOATS
-from rowforge.gpu.indices import Atom, Index, conjunction, flatten, power_of_two, unflatten
+from rowforge.gpu.indices import Atom, Index, flatten, power_of_two, unflatten
 from rowforge.gpu.launch import Binary, Context, Parameter, Source, binary, dense
+from rowforge.gpu.search import TF32_BITS
 
 aten = torch.ops.aten
 
 _TILE = 4096  # Values for one program, where rows are short enough.
 _VALUES_PER_WARP = 1024
-_SEARCH_BLOCK = 64
-_GRAM_STEP = 64
-_GRAM_WARPS = 4
-_GRAM_STAGES = 3
+_SEARCH_SHARES = 4  # Programs that split the codes, since the rows alone may not fill the GPU.
+_LOOP_WARPS = 16
 
 
 class Kernel:
@@ -60,15 +58,20 @@ class Nearest(Kernel):
     def __init__(self, node: fx.Node) -> None:
         _, weight, _, largest = arguments(node).values()
         codes, depth = sizes(weight)
-        pointers = Parameter("out", torch.int64), *(Parameter(name, torch.float32) for name in ("x", "weight", "bias"))
-        constants = codes, depth, max(16, power_of_two(depth)), _SEARCH_BLOCK, -1.0 if largest else 1.0
-        body = f"search(out, x, weight, bias, rows, {', '.join(map(str, constants))})"
-        self.source = Source("nearest", (*pointers, Parameter("rows")), (body,), stages=2)
+        floats = (Parameter(name, torch.float32) for name in ("x", "high", "low", "bias"))
+        lanes = max(16, power_of_two(depth))
+        self._block, step, warps = (128, 64, 8) if lanes <= 32 else (64, 32, 4)  # What fits in shared memory.
+        self._shares = min(_SEARCH_SHARES, -(-codes // step))
+        constants = codes, depth, lanes, self._block, step, self._shares, -1.0 if largest else 1.0
+        body = f"search(out, x, high, low, bias, rows, {', '.join(map(str, constants))})"
+        parameters = Parameter("out", torch.int64), *floats, Parameter("rows")
+        self.source = Source("nearest", parameters, (body,), warps, 3 if lanes <= 32 else 2)
 
-    def run(self, context: Context, *operands: Tensor) -> Tensor:
-        out = context.empty((rows := len(operands[0]),), torch.int64)
-        self.binary.launch(-(-rows // _SEARCH_BLOCK), out, *map(dense, operands), rows)
-        return out
+    def run(self, context: Context, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        high = (weight.view(torch.int32) & TF32_BITS).view(torch.float32)
+        bests, programs = x.new_empty((len(x), self._shares), dtype=torch.int64), -(-len(x) // self._block)
+        self.binary.launch(programs * self._shares, bests, *map(dense, (x, high, weight - high, bias)), len(x))
+        return torch.bitwise_and(bests.amin(1), 2**32 - 1, out=context.empty((len(x),), torch.int64))
 
 
 def rowwise(results: Sequence[fx.Node], is_stored: Callable[[fx.Node], bool]) -> Generated:
@@ -77,10 +80,10 @@ def rowwise(results: Sequence[fx.Node], is_stored: Callable[[fx.Node], bool]) ->
     Results have the shape of the first, or one value for each of its rows.
     """
     cuts: frozenset[int] = frozenset()
-    block = inner = 0
+    block, inner, rough = 0, 0, any(value(result).dtype is ops.FP8 for result in results)
     while True:
         try:
-            writer = _rows(results, Writer(is_stored, cuts), block, inner)
+            writer = _rows(results, Writer(is_stored, cuts, rough), block, inner)
         except MustCut as more:
             cuts |= set(more.columns)
             continue
@@ -90,6 +93,8 @@ def rowwise(results: Sequence[fx.Node], is_stored: Callable[[fx.Node], bool]) ->
         block, rows = max(1, min(_TILE // power_of_two(writer.widest), 256)), math.prod(sizes(results[0])[1:-1])
         inner = rows if block > 1 and (rows % block == 0 or rows > 8 * block) else 0
     warps = min(16, max(4, power_of_two(block * writer.widest // _VALUES_PER_WARP)))
+    if writer.looped:  # So that few rows are in flight, and a second pass finds its own in cache.
+        warps = _LOOP_WARPS
     if inner:
         return Generated("rowwise", results, writer, -(-inner // block), 1, warps, 1)
     return Generated("rowwise", results, writer, rows, block, warps, 1)
@@ -115,45 +120,3 @@ def _rows(results: Sequence[fx.Node], writer: Writer, block: int, inner: int) ->
         if sizes(result) != shape:
             writer.store(f"out{number}", flatten(lead, shape[:-1]), writer.value(result, (*lead, Index())))
     return writer
-
-
-def gram(node: fx.Node, is_stored: Callable[[fx.Node], bool]) -> Generated:
-    """A program takes one X, and its second pass finds X in the L2 cache. Parts of X are read where they lie."""
-    v, x = arguments(node).values()
-    (_, rank, count), width, dtype = sizes(v), sizes(x)[2], FLOATS[value(x).dtype]
-    edges = [0, count]
-    if family(x) is aten.cat and arguments(x)["dim"] % 3 == 1 and not is_stored(x):
-        edges = [0, *accumulate(sizes(part)[1] for part in arguments(x)["tensors"])]
-    writer = Writer(is_stored, None)
-
-    def axis(extent: int, lanes: int, across: bool, first: str = "") -> Index:
-        name = writer.let(f"{first}tl.arange(0, {lanes})[{'None, :' if across else ':, None'}]")
-        return Index.of(Atom(name, extent, frozenset([f"{name} < {extent}"] if extent % lanes else []), across))
-
-    def tile(operand: fx.Node, down: Index, along: Index, shape: tuple[int, int]) -> str:
-        result = writer.value(operand, (batch, down, along))
-        masks = down.masks | along.masks
-        if raw := writer.unwidened(result, masks):
-            result = raw
-        elif masks:
-            result = f"tl.where({conjunction(masks)}, {result}, 0.0)"
-        return writer.let(f"tl.broadcast_to({result}, {shape}).to({dtype})")
-
-    tall, wide = max(16, power_of_two(rank)), max(16, power_of_two(width))
-    batch = Index.of(Atom(writer.let("tl.program_id(0).to(tl.int64) + tl.zeros([1, 1], tl.int64)"), None))
-    ranks, features = axis(rank, tall, False), axis(width, wide, True)
-    writer.line(f"total = tl.zeros([{tall}, {wide}], tl.float32)")
-    for second in (False, True):
-        # Backwards the second time, since what was read last is the likeliest to be in cache.
-        for start, end in list(pairwise(edges))[:: -1 if second else 1]:
-            steps = -(-(end - start) // _GRAM_STEP)
-            with writer.block(f"for step in range({steps}):"):
-                first = f"({steps - 1} - step) * {_GRAM_STEP} + " if second else f"step * {_GRAM_STEP} + "
-                down, along = (axis(end - start, _GRAM_STEP, across, first) + start for across in (False, True))
-                part = tile(x, down, features, (_GRAM_STEP, wide))
-                if second:
-                    product = f"tl.dot(total.to({dtype}), tl.trans({part}))"
-                    writer.store("out0", flatten((batch, ranks, along), sizes(node)), product)
-                else:
-                    writer.line(f"total = tl.dot({tile(v, ranks, along, (tall, _GRAM_STEP))}, {part}, total)")
-    return Generated("gram", [node], writer, 1, 1, _GRAM_WARPS, _GRAM_STAGES)

@@ -14,10 +14,26 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import ASTSource
 
-from rowforge.gpu import lookup_kernels, search
+from rowforge.gpu import maths
+from rowforge.gpu.attention_kernels import attend_block
+from rowforge.gpu.lookup_kernels import check, pool
+from rowforge.gpu.search import search
 
-_ALIGNMENT = 16
+ALIGNMENT = 16
+_TENSORS = {Tensor, torch.nn.Parameter}  # Triton itself takes any other kind, more slowly.
 _loading = threading.Lock()  # compute-sanitizer crashes when many threads load code at once.
+_CALLED = (
+    pool,
+    check,
+    search,
+    attend_block,
+    maths.sigmoid,
+    maths.rough_sigmoid,
+    maths.gelu,
+    maths.near,
+    maths.wave,
+    maths.rough_wave,
+)
 _POINTERS = {
     torch.float32: "*fp32",
     torch.bfloat16: "*bf16",
@@ -40,11 +56,18 @@ class Context(Protocol):
 
 
 class Parameter(NamedTuple):
-    """A pointer to `dtype`, or without one an integer."""
+    """A pointer to `dtype`, or without one an integer. With a `block`, a descriptor that moves such blocks."""
 
     name: str
     dtype: torch.dtype | None = None
     aligned: bool = True
+    block: tuple[int, ...] = ()
+
+    @property
+    def type(self) -> str:
+        if self.dtype is None:
+            return "i64"
+        return f"tensordesc<{_POINTERS[self.dtype][1:]}{list(self.block)}>" if self.block else _POINTERS[self.dtype]
 
 
 @dataclass(frozen=True)
@@ -62,9 +85,9 @@ class Source:
 
 def compile_for(source: Source, target: Any = None) -> Any:
     """By default for the current device."""
-    signature = {name: _POINTERS[dtype] if dtype else "i64" for name, dtype, _ in source.parameters}
-    aligned = [index for index, (_, dtype, aligned) in enumerate(source.parameters) if dtype and aligned]
-    hints = {(index,): [["tt.divisibility", _ALIGNMENT]] for index in aligned}
+    signature = {each.name: each.type for each in source.parameters}
+    aligned = [index for index, each in enumerate(source.parameters) if each.aligned and each.type.startswith("*")]
+    hints = {(index,): [["tt.divisibility", ALIGNMENT]] for index in aligned}
     options = {"num_warps": source.warps, "num_stages": source.stages}
     return triton.compile(ASTSource(triton.JITFunction(_define(source)), signature, {}, hints), target, options)
 
@@ -82,13 +105,13 @@ class Binary:
                 self._kernel[1, 1, 1]  # Loads the code, and builds its launcher.
         self._stream = partial(triton.runtime.driver.active.get_current_stream, device.index)
 
-    def launch(self, programs: int, *arguments: Tensor | int) -> None:
+    def launch(self, programs: int, *arguments: Any) -> None:
         if programs and self._interpreted:
             # The interpreter would take its types from the arguments, and so hide what compiled code gets wrong.
-            assert [getattr(x, "dtype", None) for x in arguments] == self._dtypes
+            assert [getattr(getattr(x, "base", x), "dtype", None) for x in arguments] == self._dtypes
             self._kernel[programs, 1, 1](*arguments)
         elif programs:  # With addresses, since Triton would ask the driver about each tensor.
-            numbers = [x if type(x) is int else x.data_ptr() for x in arguments]  # type: ignore[union-attr]
+            numbers = [x.data_ptr() if type(x) in _TENSORS else x for x in arguments]
             self._kernel[programs, 1, 1](*numbers, stream=self._stream())
 
 
@@ -99,7 +122,7 @@ def binary(source: Source, device: torch.device) -> Binary:
 
 def dense(x: Tensor) -> Tensor:
     """`x` as kernels take it to be: contiguous and aligned."""
-    if x.is_contiguous() and not x.data_ptr() % _ALIGNMENT:
+    if x.is_contiguous() and not x.data_ptr() % ALIGNMENT:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
@@ -109,10 +132,6 @@ def _define(source: Source) -> Any:
     text = str(source)
     file = f"<rowforge {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    scope = {
-        "__name__": __name__,
-        "tl": tl,
-    }
-    scope |= {function.__name__: function for function in (lookup_kernels.pool, lookup_kernels.check, search.search)}
+    scope = {"__name__": __name__, "tl": tl} | {function.__name__: function for function in _CALLED}
     exec(compile(text, file, "exec"), scope)
     return scope[source.name]

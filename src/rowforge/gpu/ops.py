@@ -43,6 +43,11 @@ def gram(v: Tensor, x: Tensor) -> Tensor:
     return v @ x @ x.mT
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """From three of [batch, heads, length, width] to [batch, length, heads, width]."""
+    return (torch.softmax(q.float() @ k.float().mT * scale, -1) @ v.float()).to(q.dtype).transpose(1, 2).contiguous()
+
+
 def nearest(x: Tensor, weight: Tensor, bias: Tensor, largest: bool) -> Tensor:
     """For each row, which output of a linear layer is the smallest, or the largest."""
     scores = torch.nn.functional.linear(x, weight, bias)
@@ -52,6 +57,11 @@ def nearest(x: Tensor, weight: Tensor, bias: Tensor, largest: bool) -> Tensor:
 def row_scale(x: Tensor) -> Tensor:
     """What to divide each row by for it to span FP8's range."""
     return (x.float().abs().amax(-1, keepdim=True) / FP8_LARGEST).clamp_min(SMALLEST_SCALE)
+
+
+def bound_scale(x: Tensor, bound: Tensor) -> Tensor:
+    """`row_scale`, without reading `x`, in which no magnitude is above `bound`."""
+    return row_scale(bound).expand(*x.shape[:-1], 1).contiguous()
 
 
 def quantized(x: Tensor, scale: Tensor) -> Tensor:

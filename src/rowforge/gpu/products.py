@@ -8,18 +8,15 @@ from torch import fx
 
 from rowforge.core.graph import arguments, derived_from, family, is_static, sizes, value, weights
 from rowforge.gpu import ops
-from rowforge.gpu.formulas import VIEWS, fusible
-from rowforge.gpu.rewrites import cast, is_cast, padded
+from rowforge.gpu.formulas import HALVES, VIEWS, fusible
+from rowforge.gpu.rewrites import is_cast
 from rowforge.rewrites.rule import Site, replace
-from rowforge.rewrites.shapes import shape_of
+from rowforge.rewrites.shapes import cast, padded
 
 aten = torch.ops.aten
 
-_HALVES = (torch.bfloat16, torch.float16)
 _ALIGNED = 8  # Values in 16 bytes. Otherwise cuBLAS falls back to kernels of an older generation.
 _LINE = 64  # Values in a cache line.
-FP8_ALIGNED = 16
-_SMALLEST_FP8 = 512  # Depth and width. Below it, quantizing costs about what it saves.
 _DEEPEST_SEARCH = 128
 _LARGEST_GRAM = 64, 256  # Of V X, which a program keeps in registers.
 
@@ -42,7 +39,7 @@ def linear_over_middle_axis_as_mix(site: Site) -> fx.Node | None:
 
 
 def chain_as_gram(site: Site) -> fx.Node | None:
-    if site.node.target is not aten.bmm.default or value(site.node).dtype not in _HALVES:
+    if site.node.target is not aten.bmm.default or value(site.node).dtype not in HALVES:
         return None
     inner, right = arguments(site.node).values()
     if inner.target is not aten.bmm.default or len(inner.users) > 1 or _transposed(right) is not inner.args[1]:
@@ -111,7 +108,7 @@ def _hoist(constant: Any, before: fx.Node) -> None:
 
 def align_mix(site: Site) -> fx.Node | None:
     """Its other users read the input from the padded copy, so that only one is stored."""
-    if site.node.target is not ops.mix or value(site.node).dtype not in _HALVES:
+    if site.node.target is not ops.mix or value(site.node).dtype not in HALVES:
         return None
     weight, x = arguments(site.node).values()
     depth = sizes(weight)[1]
@@ -129,7 +126,7 @@ def align_mix(site: Site) -> fx.Node | None:
 
 def align_linear(site: Site, multiple: int = _ALIGNED) -> fx.Node | None:
     """The kernel that produces the input writes its padding, and the weight's is added once."""
-    if family(site.node) is not aten.linear or value(site.node).dtype not in _HALVES:
+    if family(site.node) is not aten.linear or value(site.node).dtype not in HALVES:
         return None
     x, weight, bias = arguments(site.node).values()
     if value(weight).ndim != 2 or not is_static(sizes(weight)) or min(sizes(weight)) < 2:
@@ -148,38 +145,22 @@ def align_linear(site: Site, multiple: int = _ALIGNED) -> fx.Node | None:
     return site.call(aten.slice.Tensor, result, -1, 0, width) if wider else result
 
 
-def relu_as_epilogue(site: Site) -> fx.Node | None:
-    if family(site.node) is not aten.relu or family(product := site.node.all_input_nodes[0]) is not aten.linear:
+def activation_as_epilogue(site: Site) -> fx.Node | None:
+    """cuBLAS's GELU is the tanh form, within 5e-4 of the other: less than rounding its argument to bfloat16 costs."""
+    if (kind := family(site.node)) not in (aten.relu, aten.gelu):
+        return None
+    shaped = site.node.all_input_nodes[0]
+    product = shaped.all_input_nodes[0] if family(shaped) is aten.reshape else shaped
+    if family(product) is not aten.linear or len(product.users) > 1 or len(shaped.users) > 1:
         return None
     x, weight, bias = arguments(product).values()
-    if len(product.users) > 1 or not bias or (value(x).ndim, value(weight).ndim, value(bias).ndim) != (2, 2, 1):
+    if not bias or (value(x).ndim, value(weight).ndim, value(bias).ndim) != (2, 2, 1):
         return None
-    return site.call(aten._addmm_activation.default, bias, x, site.call(aten.permute.default, weight, [1, 0]))
-
-
-def linear_in_fp8(site: Site) -> fx.Node | None:
-    """Lossy. Each row has its own scale, so no calibration data is needed and rows stay independent."""
-    if family(site.node) is not aten.linear or value(site.node).dtype is not torch.bfloat16:
+    if kind is aten.gelu and value(x).dtype is not torch.bfloat16:
         return None
-    x, weight, bias = arguments(site.node).values()
-    shape = sizes(weight)
-    if (value(x).ndim, len(shape)) != (2, 2) or not is_static(shape) or min(shape) < _SMALLEST_FP8:
-        return None
-    if any(extent % FP8_ALIGNED for extent in shape):
-        return None
-
-    def narrow(matrix: Any) -> tuple[fx.Node, fx.Node]:
-        # In the shape in which it is computed, so that one kernel can store both it and a residual.
-        flattens = family(matrix) is aten.reshape and sizes(matrix.args[0])[-1:] == shape[1:]
-        source = matrix.args[0] if flattens else matrix
-        scale = site.call(ops.row_scale, source)
-        values, rows = site.call(ops.quantized, source, scale), shape_of(site, matrix)[0]
-        return site.call(aten.reshape.default, values, [rows, shape[1]]), site.call(
-            aten.reshape.default, scale, [rows, 1]
-        )
-
-    weight = site.call(aten.contiguous.default, weight)
-    return site.call(ops.scaled_linear, *narrow(x), *narrow(weight), bias, torch.bfloat16)
+    matrix = site.call(aten.permute.default, weight, [1, 0])
+    result = site.call(aten._addmm_activation.default, bias, x, matrix, use_gelu=kind is aten.gelu)
+    return result if shaped is product else site.call(aten.reshape.default, result, shaped.args[1])
 
 
 def extreme_of_linear_as_nearest(site: Site) -> fx.Node | None:

@@ -1,5 +1,6 @@
 """Splits a graph of launches where a CUDA graph can take over from Python."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.core.graph import has_effect, is_random, is_static, is_tensor, is_view, size, sizes, value
+from rowforge.core.graph import has_effect, is_random, is_static, is_tensor, is_view, outputs, size, sizes, value
 from rowforge.core.layouts import restore_layouts
 from rowforge.gpu import ops
 from rowforge.gpu.fuse import Fusion, is_alias, launches
 from rowforge.gpu.lookups import Bags, Check
+from rowforge.gpu.padding import Padding
 from rowforge.torch_compat import OpOverload, tree_leaves
 
 aten = torch.ops.aten
@@ -34,17 +36,20 @@ class Program:
         nodes = [node for node in graph.nodes if node.op != "placeholder"]
         anywhere = {context, constants, *constants.users}
         early = _head(nodes, inputs, anywhere)
-        head = [node for node in nodes if node in early or node in anywhere]
+        head = _longest_first([node for node in nodes if node in early or node in anywhere])
         body = [node for node in nodes if node not in early and node.op != "output"]
         crossing = [node for node in graph.nodes if node in early and not node.users.keys() <= early]
-        results = graph.output_node().args[0]
+        results = outputs(graph)
         self.whole = _module([context, constants, *inputs], nodes[:-1], results).forward
         self.head = _module([context, constants, *inputs], head, crossing).forward
         self.body = _module([context, constants, *crossing], body, results)
         self.copied = [at for at, node in enumerate(crossing) if is_tensor(node) and not _is_buffer(node)]
         self.checks_in_body = any(isinstance(node.meta.get("kernel"), Bags | Check) for node in body)
         self.replayable = sum(map(launches, body)) > 1 and all(_is_capturable(node, device) for node in nodes)
-        self.axes = _deciding_axes(fusion, [*(node for node in nodes if not is_alias(node)), *crossing])
+        axes = _deciding_axes(fusion, [*(node for node in nodes if not is_alias(node)), *crossing])
+        self.axes = list(axes.values())
+        extents = [None if isinstance(extent, fx.Node) else extent for extent in axes]
+        self.padding = Padding.of([node for node in body if node not in anywhere], crossing, results, extents)
 
     def key(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """Calls with the same key can share a CUDA graph. The number of ids in a jagged input is no part of it."""
@@ -75,17 +80,39 @@ def _head(nodes: list[fx.Node], inputs: list[fx.Node], anywhere: set[fx.Node]) -
     return early
 
 
+def _longest_first(head: list[fx.Node]) -> list[fx.Node]:
+    """Python queues the rest while the GPU is busy with lookups, or with the widest rows."""
+
+    def length(node: fx.Node) -> tuple[bool, int]:
+        row = sizes(node)[1:] if "kernel" in node.meta else ()
+        return isinstance(node.meta.get("kernel"), Bags), math.prod(row) if is_static(row) else 0
+
+    inside = set(head)
+    order: dict[fx.Node, None] = {}
+
+    def place(node: fx.Node) -> None:
+        if node in inside and node not in order:
+            for source in node.all_input_nodes:
+                place(source)
+            order[node] = None
+
+    for node in [*sorted(head, key=length, reverse=True)[:2], *head]:
+        place(node)
+    return list(order)
+
+
 def _is_capturable(node: fx.Node, device: torch.device) -> bool:
     if isinstance(node.target, OpOverload):
         foreign = node.target.namespace != "aten"
         if foreign or any(tag in _WAITS for tag in node.target.tags) or (has_effect(node) and not is_random(node)):
             return False
     elif node.op == "call_function" and launches(node) and "kernel" not in node.meta:
-        return node.target in (ops.mix, ops.gram, ops.take, ops.scaled_linear, ops.nearest)
+        return node.target in (ops.mix, ops.gram, ops.take, ops.scaled_linear, ops.nearest, ops.attend)
     return not is_tensor(node) or value(node).device == device
 
 
-def _deciding_axes(fusion: Fusion, nodes: list[fx.Node]) -> list[tuple[int, int | None]]:
+def _deciding_axes(fusion: Fusion, nodes: list[fx.Node]) -> dict[Any, tuple[int, int | None]]:
+    """Each extent, or input that is a number, with where a call shows it."""
     extents: list[Any] = []
     for leaf in tree_leaves([value(node) for node in nodes]):
         extents += leaf.shape if isinstance(leaf, Tensor) else [leaf] if isinstance(leaf, torch.SymInt) else []
@@ -98,7 +125,7 @@ def _deciding_axes(fusion: Fusion, nodes: list[fx.Node]) -> list[tuple[int, int 
             for axis, extent in enumerate(sizes(node)):
                 if symbols & getattr(extent, "free_symbols", set()):
                     axes.setdefault(extent, (at, axis))
-    return list(axes.values())
+    return axes
 
 
 def _module(parameters: list[fx.Node], nodes: list[fx.Node], results: Any) -> fx.GraphModule:

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from rowforge.gpu.program import Program
 from rowforge.gpu.streams import TwoStreams
+from rowforge.torch_compat import tensors_of
 
-MOST_GRAPHS = 16
+MOST_GRAPHS = 16  # For sizes as they are,
+MOST_BUCKETS = 64  # and for sizes rounded up.
 _MOST_SIZES_COUNTED = 4096
 _RARE_PRIORITY = -2
-_FIXED_SHARE = 1 / 128  # Of the GPU, for the heads of all of a model's graphs. A larger call hides its launches anyway.
+_FIXED_SHARE = 1 / 32  # Of the GPU, for what goes into and out of all of a model's graphs.
 
 
 class Lane:
@@ -52,34 +54,63 @@ lane_of = cache(Lane)
 
 
 class Buffers:
-    """A context that lends the same memory on every call."""
+    """A context that lends the memory in `fixed`, by the order of asking, and new memory otherwise."""
 
     def __init__(self, lane: Lane) -> None:
         self.fault, self._lane = lane.fault, lane
-        self.tensors: list[Tensor] = []
-        self.position = 0
+        self.fixed: dict[int, Tensor] = {}
+        self.lent: list[Tensor] = []
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if self.position == len(self.tensors):
-            self.tensors.append(self._lane.empty(shape, dtype))
-        self.position += 1
-        return self.tensors[self.position - 1]
+        if (x := self.fixed.get(len(self.lent))) is None:
+            x = self._lane.empty(shape, dtype)
+        self.lent.append(x)
+        return x if x.shape == shape else x[: shape[0]]
 
 
 class Recording:
-    """The body of a program as a CUDA graph, for one set of sizes."""
+    """The body of a program as a CUDA graph, for the sizes of `inputs` or, with a `bucket`, any up to that."""
 
-    def __init__(self, program: Program, constants: Sequence[Any], inputs: Sequence[Any], room: int) -> None:
-        self.buffers = Buffers(lane_of(program.device))
-        self.crossing = list(program.head(self.buffers, constants, *inputs))
-        copied = [self.crossing[at] for at in program.copied]
-        self.bytes = sum(x.nbytes for x in (*self.buffers.tensors, *copied))
-        self.fits = self.bytes <= room
-        for at in program.copied if self.fits else ():
-            self.crossing[at] = self.crossing[at].clone()
+    def __init__(self, program: Program, constants: Sequence[Any], inputs: Sequence[Any], bucket: Any = None) -> None:
+        self._buffers = Buffers(lane_of(program.device))
+        self._program, self._constants, self._padding = program, constants, bucket and program.padding
+        self.crossing = list(program.head(self._buffers, constants, *inputs))
+        places = {id(x): place for place, x in enumerate(self._buffers.lent)}
+        for at, x in enumerate(self.crossing):
+            multiple = self._padding and self._padding.crossing.get(at)
+            rows = multiple and bucket[multiple[0]] * multiple[1]
+            if not isinstance(x, Tensor):
+                self.crossing[at] = rows or x
+                continue
+            if rows:
+                self.crossing[at] = x.new_zeros((rows, *x.shape[1:]))
+            elif at in program.copied:
+                self.crossing[at] = x.clone()
+            if at not in program.copied:
+                self._buffers.fixed[places[id(x)]] = self.crossing[at]
+        self._buffers.lent.clear()
+        self.results: Sequence[Any] = ()
 
-    def capture(self, program: Program, constants: Sequence[Any], pool: Any) -> None:
-        lane = lane_of(program.device)
+    @property
+    def bytes(self) -> int:
+        return sum(x.nbytes for x in tensors_of([self.crossing, self.results]))
+
+    def feed(self, inputs: Sequence[Any]) -> None:
+        self._buffers.lent.clear()
+        crossing = self._program.head(self._buffers, self._constants, *inputs)
+        self._buffers.lent.clear()
+        for at in self._program.copied:
+            fixed, x = self.crossing[at], crossing[at]
+            (fixed if fixed.shape == x.shape else fixed[: len(x)]).copy_(x)
+
+    def collect(self, key: Sequence[Any]) -> list[Any]:
+        results = list(self.results)
+        for at, (which, times) in self._padding.results.items() if self._padding else ():
+            results[at] = results[at][: key[which] * times]
+        return [x.clone() if isinstance(x, Tensor) else x for x in results]
+
+    def capture(self, pool: Any) -> None:
+        program, constants, lane = self._program, self._constants, lane_of(self._program.device)
         caller, self.graph = lane.follow(), torch.cuda.CUDAGraph()
         body = TwoStreams(program.body, [lane, constants, *self.crossing], lane.side)
         lane.capturing.wait_stream(caller)
@@ -97,6 +128,7 @@ class Runner:
     def __init__(self, program: Program, *constants: Any) -> None:
         self._program, self._constants, self._lane = program, constants, lane_of(program.device)
         self.recordings: dict[Any, Recording] = {}
+        self.buckets: dict[Any, Recording] = {}
         self._seen: Counter[Any] = Counter()
 
     def run(self, *inputs: Any) -> Sequence[Any]:
@@ -106,8 +138,9 @@ class Runner:
                 return self.run(*inputs)
         with lane.lock:
             try:
-                recording = self._recording(inputs) if program.replayable and lane.records else None
-                results = self._replay(recording, inputs) if recording else self._launch(inputs)
+                key = program.key(inputs)
+                recording = self._recording(key, inputs) if program.replayable and lane.records else None
+                results = self._replay(recording, key, inputs) if recording else self._launch(inputs)
             except BaseException:
                 if lane.real:  # A kernel that is still queued must not leave its fault to the next call.
                     torch.cuda.current_stream().synchronize()
@@ -124,43 +157,47 @@ class Runner:
             torch.cuda.current_stream().synchronize()
         return results
 
-    def _replay(self, recording: Recording, inputs: Sequence[Any]) -> Sequence[Any]:
+    def _replay(self, recording: Recording, key: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         program, lane = self._program, self._lane
         stream = lane.follow()
-        recording.buffers.position = 0
-        crossing = program.head(recording.buffers, self._constants, *inputs)
-        for at in program.copied:
-            recording.crossing[at].copy_(crossing[at])
+        recording.feed(inputs)
         if program.faults and not program.checks_in_body:
             lane.checked.record(stream)
         recording.graph.replay()
         if program.checks_in_body:
             lane.checked.record(stream)
-        results = [x.clone() if isinstance(x, Tensor) else x for x in recording.results]
+        results = recording.collect(key)
         if program.faults:
             lane.checked.synchronize()
         return results
 
-    def _recording(self, inputs: Sequence[Any]) -> Recording | None:
-        """Sizes are recorded the second time that they are seen, while there is room."""
-        key = self._program.key(inputs)
-        if (found := self.recordings.get(key)) or len(self.recordings) == MOST_GRAPHS:
+    def _recording(self, key: Any, inputs: Sequence[Any]) -> Recording | None:
+        """Sizes are recorded the second time that they are seen, while there is room, and so are buckets."""
+        if (found := self.recordings.get(key)) or 0 in key:
             return found
+        if len(self.recordings) < MOST_GRAPHS and self._is_second(key) and (found := self._record(inputs)):
+            return self.recordings.setdefault(key, found)
+        if not self._program.padding or (found := self.buckets.get(bucket := self._program.padding.round_up(key))):
+            return found
+        if len(self.buckets) < MOST_BUCKETS and self._is_second((bucket,)) and (found := self._record(inputs, bucket)):
+            self.buckets[bucket] = found
+        return found
+
+    def _is_second(self, sighting: Any) -> bool:
         if len(self._seen) == _MOST_SIZES_COUNTED:
             self._seen.clear()
-        self._seen[key] += 1
-        if self._seen[key] != 2 or 0 in key:
-            return None
-        others = list(self.recordings.values())
+        self._seen[sighting] += 1
+        return self._seen[sighting] == 2
+
+    def _record(self, inputs: Sequence[Any], bucket: Any = None) -> Recording | None:
+        others = [*self.recordings.values(), *self.buckets.values()]
         with torch.inference_mode(False), torch.no_grad():  # Later calls write to its buffers, in any mode.
-            room = self._lane.room - sum(other.bytes for other in others)
-            recording = Recording(self._program, self._constants, inputs, room)
-            if not recording.fits:
+            recording = Recording(self._program, self._constants, inputs, bucket)
+            if sum(each.bytes for each in (*others, recording)) > self._lane.room:
                 return None
             try:
-                recording.capture(self._program, self._constants, others[0].graph.pool() if others else None)
+                recording.capture(others[0].graph.pool() if others else None)
             except RuntimeError as error:
                 warnings.warn(f"These sizes will run without a CUDA graph: {error}", stacklevel=2)
                 return None
-        self.recordings[key] = recording
         return recording

@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,27 @@ from torch import fx
 
 from rowforge.core import ops as core_ops
 from rowforge.core.axes import reduced_axes
-from rowforge.core.graph import arguments, call, family, is_static, is_tensor, prune, sizes, value
+from rowforge.core.graph import (
+    Size,
+    arguments,
+    call,
+    family,
+    inputs,
+    is_static,
+    is_tensor,
+    prune,
+    quotient,
+    size,
+    sizes,
+    value,
+    weights,
+)
 from rowforge.gpu import ops
 from rowforge.gpu.formulas import FLOATS, WIDEST
 from rowforge.gpu.lookups import label
-from rowforge.rewrites.rule import Site, replace
-from rowforge.rewrites.shapes import shape_of
+from rowforge.rewrites.pieces import join_parts
+from rowforge.rewrites.rule import Fixed, Site, replace
+from rowforge.rewrites.shapes import cast, padded, shape_of
 
 aten = torch.ops.aten
 
@@ -28,19 +43,35 @@ _MOST_TABLES = 64  # A kernel's arguments have to fit in 4 KiB.
 
 def apply(graph: fx.Graph, *rules: Rule) -> None:
     """Tries each rule on every node once."""
+    fixed = Fixed(graph, weights(graph))
     for rule in rules:
         for node in list(graph.nodes):
             if node.op == "call_function" and node.users and is_tensor(node):
-                site = Site(node, *node.args) if node.target is operator.getitem else Site(node, node, None)
+                producer, index = node.args if node.target is operator.getitem else (node, None)
+                site = Site(node, producer, index, fixed)
                 with graph.inserting_before(node):
                     replacement = rule(site)
                 if replacement is not None:
                     replace(node, replacement)
+        _measure_inputs(graph)
         prune(graph)
 
 
-def cast(site: Site, x: fx.Node, dtype: torch.dtype) -> fx.Node:
-    return x if value(x).dtype is dtype else site.call(aten._to_copy.default, x, dtype=dtype)
+def origin(given: Sequence[fx.Node], extent: Size) -> tuple[fx.Node, int, int] | None:
+    """The input and axis of which `extent` is a multiple, and that multiple."""
+    axes = ((x, axis, each) for x in given if is_tensor(x) for axis, each in enumerate(sizes(x)))
+    found = ((x, axis, quotient(extent, each)) for x, axis, each in axes if not isinstance(each, int))
+    return next(((x, axis, times) for x, axis, times in found if times), None)
+
+
+def _measure_inputs(graph: fx.Graph) -> None:
+    """A value that is measured has one more user, and would be stored for its sake."""
+    for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        if node.all_input_nodes[0].op != "placeholder" and (found := origin(inputs(graph), size(value(node)))):
+            x, axis, times = found
+            with graph.inserting_before(node):
+                read = call(graph, aten.sym_size.int, x, axis)
+                replace(node, read if times == 1 else call(graph, operator.mul, read, times))
 
 
 def is_cast(node: fx.Node) -> bool:
@@ -89,16 +120,6 @@ def variance_as_arithmetic(site: Site) -> fx.Node | None:
     return cast(site, result, value(site.node).dtype)
 
 
-def padded(site: Site, x: fx.Node, axis: int, before: int, after: int, fill: float = 0) -> fx.Node:
-    def filler(extent: int) -> list[fx.Node]:
-        shape = shape_of(site, x)
-        shape[axis] = extent
-        return [site.call(aten.full.default, shape, fill, dtype=value(x).dtype, device=value(x).device)]
-
-    parts = [*(filler(before) if before else []), x, *(filler(after) if after else [])]
-    return site.call(aten.cat.default, parts, axis) if len(parts) > 1 else x
-
-
 def pad_as_cat(site: Site) -> fx.Node | None:
     if family(site.node) is not aten.constant_pad_nd:
         return None
@@ -128,6 +149,24 @@ def gather_as_take(site: Site) -> fx.Node | None:
     return site.call(ops.take, x, axis, ids)
 
 
+def trust_nearest(site: Site) -> fx.Node | None:
+    """Its result can't be out of range, and without a late check a call needn't wait for the GPU."""
+    if site.node.target is not ops.checked:
+        return None
+    ids, limit, *_ = arguments(site.node).values()
+    source = ids.args[0] if family(ids) is aten.reshape else ids
+    within = source.target is ops.nearest and isinstance(limit, int) and sizes(source.args[1])[0] <= limit
+    return ids if within else None
+
+
+def plain_cast(site: Site) -> fx.Node | None:
+    """Casts that differ only in how they are spelled would each be stored."""
+    if not is_cast(site.node) or site.node.kwargs.keys() == {"dtype"} or value(site.node).layout != torch.strided:
+        return None
+    x = site.node.all_input_nodes[0]
+    return cast(site, x, value(site.node).dtype) if value(x).dtype is not value(site.node).dtype else None
+
+
 def cast_before_viewing(site: Site) -> fx.Node | None:
     """Autocast narrows X and Xᵀ apart, and a weight after it is repeated for every row."""
     if not is_cast(site.node) or family(x := site.node.all_input_nodes[0]) not in (aten.permute, aten.expand):
@@ -138,31 +177,11 @@ def cast_before_viewing(site: Site) -> fx.Node | None:
 def join_neighbouring_slices(site: Site) -> fx.Node | None:
     if site.node.target is not aten.cat.default:
         return None
-    parts, axis = arguments(site.node).values()
-    joined = [parts[0]]
-    for part in parts[1:]:
-        last = joined[-1]
-        slices = all(x.target is aten.slice.Tensor and len(x.args) == 4 and is_static(x.args[1:]) for x in (last, part))
-        touch = slices and part.args[:3] == (last.args[0], axis, last.args[3]) and last.args[1] == axis
-        if touch and 0 <= last.args[2] <= last.args[3] <= part.args[3]:
-            joined[-1] = site.call(aten.slice.Tensor, *last.args[:3], part.args[3])
-        else:
-            joined.append(part)
-    if len(joined) == len(parts):
-        return None
-    return site.call(aten.cat.default, joined, axis) if len(joined) > 1 else joined[0]
-
-
-def attend_in_token_order(site: Site) -> None:
-    """Attention gives its result the layout of its query. With heads inside tokens, the next product copies nothing."""
-    if "scaled_dot_product" not in str(site.producer.target) or site.index != 0:
-        return
-    query = site.producer.all_input_nodes[0]
-    if value(query).ndim == 4 and family(query) is not aten.permute:
-        with site.node.graph.inserting_before(site.producer):
-            swapped = site.call(aten.permute.default, query, [0, 2, 1, 3])
-            stored = site.call(aten.clone.default, swapped, memory_format=torch.contiguous_format)
-            site.producer.update_arg(0, site.call(aten.permute.default, stored, [0, 2, 1, 3]))
+    joined = join_parts(site, *arguments(site.node).values())
+    only = joined.all_input_nodes[0] if joined and family(joined) is aten.cat and len(joined.args[0]) == 1 else None
+    # Merged lookups may be returned as they are, if no part of them is used elsewhere.
+    alone = only and only.target is ops.bags and all(x is joined or [*x.users] == [site.node] for x in only.users)
+    return only if alone else joined
 
 
 def merge_bags(graph: fx.Graph, device: torch.device) -> None:

@@ -20,10 +20,11 @@ from rowforge.core.graph import (
     mutates,
     operator_name,
     outputs,
+    view_chain,
     weights,
 )
 from rowforge.core.layouts import restore_layouts
-from rowforge.gpu import ops, products, rewrites
+from rowforge.gpu import attention, ops, packing, products, quantize, rewrites
 from rowforge.gpu.fuse import Fusion
 from rowforge.gpu.program import Program
 from rowforge.gpu.replay import Runner
@@ -46,7 +47,11 @@ def stage(graph: fx.Graph, device: torch.device, *, pack: bool = True, fp8: bool
     graph = prepare(graph, device, pack=pack, fp8=fp8)
     constant = derived_from(graph, weights(graph))
     returned = outputs(graph)
-    varying = list(dict.fromkeys(x for x in returned if isinstance(x, fx.Node) and x not in constant))
+    # Views of weights stay outside, where the executable sees them and hands out copies.
+    chains = (view_chain(x) for x in returned if isinstance(x, fx.Node))
+    outer = sorted({view for chain in chains if chain[-1] in constant for view in chain} - constant)
+    needed = [*returned, *(x for view in outer for x in view.all_input_nodes)]
+    varying = list(dict.fromkeys(x for x in needed if isinstance(x, fx.Node) and x not in constant and x not in outer))
     graph.output_node().args, graph.output_node().meta = (varying,), {}
     fusion = Fusion(graph, constant, device)
     distinct = {kernel.source: kernel for kernel in fusion.kernels}
@@ -68,6 +73,8 @@ def stage(graph: fx.Graph, device: torch.device, *, pack: bool = True, fp8: bool
     runner = staged.call_function(bind, tuple(copies[node] for node in fusion.constants))
     results = staged.call_function(Runner.run, (runner, *(copies[node] for node in inputs(graph))))
     copies |= {node: staged.call_function(operator.getitem, (results, at)) for at, node in enumerate(varying)}
+    for view in outer:
+        copies[view] = staged.node_copy(view, copies.__getitem__)
     staged.output(fx.map_arg(returned, copies.__getitem__)).meta.update(layouts)
     restore_layouts(staged)
     idle = fp8 and not graph.find_nodes(op="call_function", target=ops.scaled_linear)
@@ -85,6 +92,7 @@ def prepare(graph: fx.Graph, device: torch.device, *, pack: bool, fp8: bool = Fa
         rewrites.variance_as_arithmetic,
         rewrites.pad_as_cat,
         rewrites.gather_as_take,
+        rewrites.plain_cast,
         rewrites.cast_before_viewing,
     )
     graph = simplify(graph)
@@ -95,31 +103,31 @@ def prepare(graph: fx.Graph, device: torch.device, *, pack: bool, fp8: bool = Fa
         products.linear_over_middle_axis_as_mix,
         products.chain_as_gram,
         products.extreme_of_linear_as_nearest,
+        rewrites.trust_nearest,
+        attention.narrow_attention_as_attend,
     )
     graph = simplify(graph)
     if pack:
+        rewrites.apply(graph, packing.drop_unused_outputs)
         products.merge_products(graph)
+        rewrites.apply(graph, packing.gain_into_weight, packing.aligned_parts_first)
         rewrites.apply(graph, products.align_linear)
     if fp8:
-        rewrites.apply(graph, partial(products.align_linear, multiple=products.FP8_ALIGNED), products.linear_in_fp8)
-    rewrites.apply(graph, products.align_mix, products.relu_as_epilogue)
+        rewrites.apply(graph, partial(products.align_linear, multiple=quantize.ALIGNED), quantize.linear_in_fp8)
+    rewrites.apply(graph, products.align_mix, products.activation_as_epilogue)
     graph = simplify(graph)
-    rewrites.apply(graph, rewrites.attend_in_token_order)
+    rewrites.apply(graph, attention.attend_in_token_order)
     _own_outputs(graph, views)
     return graph
 
 
 def _own_outputs(graph: fx.Graph, views: list[bool]) -> None:
-    """An output must not be a view of a weight, nor have become a slice of a merged or padded product."""
+    """An output must not have become a slice of a merged or padded product."""
     constant, results = derived_from(graph, weights(graph)), outputs(graph)
     for at, result in enumerate(results):
-        if is_tensor(result) and result not in constant:
-            root = result
-            while is_view(root):
-                root = root.args[0]
-            if root in constant or (_is_strided(result) and not views[at]):
-                with graph.inserting_before(graph.output_node()):
-                    results[at] = call(graph, aten.clone.default, result, memory_format=torch.contiguous_format)
+        if is_tensor(result) and result not in constant and _is_strided(result) and not views[at]:
+            with graph.inserting_before(graph.output_node()):
+                results[at] = call(graph, aten.clone.default, result, memory_format=torch.contiguous_format)
     graph.output_node().args = (results,)
 
 

@@ -37,7 +37,8 @@ class TwoStreams(fx.Interpreter):
             return super().run_node(n)
         with torch.cuda.stream(self._side):
             result = super().run_node(n)
-            self._done[n] = self._side.record_event(), result  # Freed, it could be overwritten while main reads it.
+            if not n.users.keys() <= self._aside:  # Freed, it could be overwritten while main reads it.
+                self._done[n] = self._side.record_event(), result
         return result
 
 
