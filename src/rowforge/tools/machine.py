@@ -15,14 +15,11 @@ from typing import Any
 import torch
 
 from rowforge.readers.cost import capacity
+from rowforge.runtime.cpus import usable_cpus
 
 _PACKAGES = ("rowforge", "llvmlite", "zentorch", "openvino", "onnxruntime", "torchao", "triton")
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def hardware() -> dict[str, Any]:

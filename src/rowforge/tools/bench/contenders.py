@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from rowforge.core.errors import BadInput
+from rowforge.runtime.cpus import usable_cpus
 from rowforge.tools.bench import quantizers
 from rowforge.tools.bench.cases import PRECISIONS
 from rowforge.tools.bench.jobs import Contender, Flat, Job, Runner
-from rowforge.tools.machine import usable_cpus
 from rowforge.torch_compat import aot_compile, set_inductor_freezing, tensors_of
 
 

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import torch
 
 from rowforge.core.errors import RowforgeError, Unsupported
+from rowforge.runtime.cpus import usable_cpus
 from rowforge.tools.bench.cases import Case, Method
 from rowforge.tools.bench.contenders import CONTENDERS, PEERS
 from rowforge.tools.bench.floor import Floor, measure_floor
@@ -22,7 +23,7 @@ from rowforge.tools.bench.process import Failed, Remote
 from rowforge.tools.bench.results import Entry, Result, compare, floor_multiples
 from rowforge.tools.bench.trial import Trial
 from rowforge.tools.bench.worker import Worker
-from rowforge.tools.machine import available_bytes, background_cores, usable_cpus
+from rowforge.tools.machine import available_bytes, background_cores
 from rowforge.tools.memory import within_memory
 from rowforge.tools.sources import Workload
 from rowforge.tools.timing import Timing, Turn

@@ -92,14 +92,16 @@ class Worker:
 
     def _weigh_gpu(self) -> Memory:
         """What PyTorch has reserved, which unlike what it has allocated includes the memory of CUDA graphs."""
-        inputs = self._runner.feed(self._rotation[0])
         for _ in range(_CALLS_TO_SETTLE):
-            self._call(*inputs)
+            self._call(*self._runner.feed(self._rotation[0]))
+        # Small inputs lie in the ends of the module's blocks, and would keep them reserved after it has gone.
+        self._rotation = tree_map_only(Tensor, Tensor.cpu, self._rotation)
         gc.collect()
         torch.cuda.empty_cache()
+        self._rotation = tree_map_only(Tensor, lambda x: x.to(self._device), self._rotation)
         torch.cuda.reset_peak_memory_stats(self._device)
         held = torch.cuda.memory_reserved(self._device)
-        self._timed_call(inputs)
+        self._timed_call(self._runner.feed(self._rotation[0]))
         return Memory(held - bytes_of(self._rotation), torch.cuda.max_memory_reserved(self._device) - held)
 
     def _timed_call(self, inputs: Any) -> Any:
