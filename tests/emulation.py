@@ -10,10 +10,10 @@ from rowforge.cpu.target import AVX2, PORTABLE, TARGETS, runnable
 from rowforge.rows.ir import Buffer, Product, Program, Role, Sum, wide
 
 
-def one_product(dtype, weight):
+def one_product(dtype, weight, bits=None):
     matrix = Buffer(0, Role.WEIGHT, weight.dtype, tuple(weight.shape), fixed=True)
     x, out = Buffer(1, Role.INPUT, dtype, (1, weight.shape[1])), Buffer(2, Role.OUTPUT, wide(dtype), (1, len(weight)))
-    return Program((matrix, x), (out,), (Product(out.view(), x.view(), matrix.view(), Sum(out.dtype)),))
+    return Program((matrix, x), (out,), (Product(out.view(), x.view(), matrix.view(), Sum(out.dtype), bits),))
 
 
 def emulate(monkeypatch):

@@ -8,7 +8,6 @@ from rowforge.core import ops
 from rowforge.cpu.kernel import Cpu
 from rowforge.cpu.target import runnable
 from rowforge.rewrites.precision import int8_weight
-from rowforge.rows.ir import wide
 
 SHAPES = [(1, 5), (67, 47), (1100, 300)]
 ROWS = (1, 6, 17, 161)
@@ -19,10 +18,10 @@ def products(monkeypatch):
     """Gives, for each target, its name and a function of the rows."""
     engines = [*map(Cpu, runnable()), *(Cpu(target, threads=1) for target in emulate(monkeypatch))]
 
-    def compiled(dtype, weight):
+    def compiled(dtype, weight, bits=None):
         for engine in engines:
-            kernel = engine.kernel(one_product(dtype, weight))
-            bound = kernel.bind(engine.pack(weight, wide(dtype)))
+            kernel = engine.kernel(one_product(dtype, weight, bits))
+            bound = kernel.bind(engine.pack(weight, bits))
             yield engine.name, lambda rows: kernel.run(bound, len(rows), rows)[0]  # noqa: B023
 
     return compiled
@@ -53,28 +52,30 @@ def test_integer_products_are_exact_at_the_extremes_on_the_longest_rows(products
 
 
 @pytest.mark.parametrize(("depth", "columns"), SHAPES)
-def test_rows_are_quantized_each_by_its_own_range(products, depth, columns):
+@pytest.mark.parametrize("bits", [8, 7])
+def test_rows_are_quantized_each_by_its_own_range(products, depth, columns, bits):
     """Values that lie on the steps, so that rounding them can't go two ways. Some weights are as large as may be."""
     weight = torch.randn(columns, depth)
     weight[:2] = torch.tensor([[1.0], [-1.0]])
-    weight, _ = int8_weight(weight, torch.ones(depth))
-    low = torch.randint(-254, 1, (max(ROWS), 1))
-    low[:3, 0] = torch.tensor([0, -254, -127])
-    steps = low + torch.randint(255, (max(ROWS), depth))
-    steps[:4] = low[:4] + 254
-    steps[:, :1], steps[:, -1:] = low, low + 254
+    weight, _ = int8_weight(weight, torch.ones(depth), bits)
+    most = ops.steps(bits)
+    low = torch.randint(-most, 1, (max(ROWS), 1))
+    low[:3, 0] = torch.tensor([0, -most, -most // 2])
+    steps = low + torch.randint(most + 1, (max(ROWS), depth))
+    steps[:4] = low[:4] + most
+    steps[:, :1], steps[:, -1:] = low, low + most
     x = steps * 10 ** torch.empty(max(ROWS), 1).uniform_(-20, 20)
     x[5] = 0
-    expected = ops.quantized_linear(x, weight)
+    expected = ops.quantized_linear(x, weight, bits)
     size = x.abs().amax(1, keepdim=True) * weight.float().abs().sum(1)
-    for name, product in products(torch.float32, weight):
+    for name, product in products(torch.float32, weight, bits):
         assert all(((product(x[:rows]) - expected[:rows]).abs() <= 1e-6 * size[:rows]).all() for rows in ROWS), name
 
 
 def test_a_row_that_is_not_finite_is_nan_once_quantized(products):
     x = torch.randn(40, 100)
     x[1, 0], x[7, 99], x[20, 64], x[39, 63] = torch.nan, torch.inf, -torch.inf, torch.nan
-    for name, product in products(torch.float32, torch.zeros(20, 100, dtype=torch.int8)):
+    for name, product in products(torch.float32, torch.zeros(20, 100, dtype=torch.int8), 8):
         assert torch.equal(product(x).isnan(), ~x.isfinite().all(1, keepdim=True).expand(-1, 20)), name
 
 

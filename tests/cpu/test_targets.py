@@ -18,8 +18,8 @@ from rowforge.rows.partition import Partition
 model = RandomModel(1, layers=16)
 partition = Partition(simplify(captured(model, model.draw(5)).variants[0].graph), pack=True)
 program = partition.region(next(iter(partition.stages[1].native.values()))).program
-kinds = [(torch.float32, torch.int8), (torch.int8, torch.int8), (torch.float32, torch.bfloat16)]
-narrow = [one_product(source, torch.zeros(70, 90, dtype=weight)) for source, weight in kinds]
+kinds = [(torch.float32, torch.int8, 7), (torch.int8, torch.int8, None), (torch.float32, torch.bfloat16, None)]
+narrow = [one_product(source, torch.zeros(70, 90, dtype=weight), bits) for source, weight, bits in kinds]
 marks = "zmm ymm vfmadd vpmaddubsw vpmaddwd vpdpbusd vdpbf16ps tdpbusd tdpbf16ps"
 for target in TARGETS:
     machine = jit.target_machine(target)

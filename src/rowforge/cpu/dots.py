@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
+from rowforge.core import ops
 from rowforge.cpu.code import F32, I8, I16, I32, Val, vector
 from rowforge.cpu.target import Target
 
@@ -16,8 +18,9 @@ class Dot:
     source: Any  # The type of a laid-out value. Integers are never negative.
     weight: Any  # In memory. It is widened to `source` as it is read.
     total: Any
-    add: Callable[[Val, Val, Val], Val] | None  # (sums, values, weights), the last two as words. None on AMX.
+    add: Callable[..., Val] | None  # (sums, values, weights, values, weights...), as words. None on AMX.
     spare: int = 0  # Registers that `add` needs for itself.
+    run: int = 1  # The words of depth that it takes at once.
 
     @property
     def group(self) -> int:
@@ -34,9 +37,12 @@ def _multiply_halves(values: Val, weights: Val) -> Val:
     return values.code.intrinsic(name, vector(I32, _bits(values) // 32), values.bits_as(I16), weights.bits_as(I16))
 
 
-def _add_bytes(sums: Val, values: Val, weights: Val) -> Val:
-    name = {256: "x86.avx2.pmadd.ub.sw", 512: "x86.avx512.pmaddubs.w.512"}[_bits(values)]
-    pairs = sums.code.intrinsic(name, vector(I16, 2 * sums.width), values.bits_as(I8), weights.bits_as(I8))
+def _add_bytes(sums: Val, *words: Val) -> Val:
+    """Exact for the weights of `ops.quantized_linear`. Widening takes a multiplier too, so a run shares it."""
+    name = {256: "x86.avx2.pmadd.ub.sw", 512: "x86.avx512.pmaddubs.w.512"}[_bits(sums)]
+    operands = [word.bits_as(I8) for word in words]
+    halves = partial(sums.code.intrinsic, name, vector(I16, 2 * sums.width))
+    pairs = reduce(Val.__add__, map(halves, operands[::2], operands[1::2]))
     return sums + _multiply_halves(pairs, pairs.like(1))
 
 
@@ -50,20 +56,20 @@ def _instruction(name: str) -> Callable[[Val, Val, Val], Val]:
 
 PORTABLE = Dot("portable", I16, I8, I32, _add_portably, spare=5)
 WIDENING = Dot("widening", I16, I8, I32, lambda sums, values, weights: sums + _multiply_halves(values, weights), 1)
-SATURATING = Dot("saturating", I8, I8, I32, _add_bytes, spare=2)  # Exact for the weights of `ops.quantized_linear`.
+SATURATING = {bits: Dot(f"saturating{bits}x", I8, I8, I32, _add_bytes, 2, run) for bits, run in ops.RUNS.items()}
 VNNI = Dot("vnni", I8, I8, I32, _instruction("x86.avx512.vpdpbusd"))
 BFLOAT16 = Dot("bfloat16", I16, I16, F32, _instruction("x86.avx512bf16.dpbf16ps"))
 TILES_OF_BYTES = Dot("tdpbusd", I8, I8, I32, None)
 TILES_OF_BFLOAT16 = Dot("tdpbf16ps", I16, I16, F32, None)
 
 
-def best_dot(target: Target, weight: torch.dtype, source: torch.dtype) -> Dot | None:
+def best_dot(target: Target, weight: torch.dtype, bits: int | None) -> Dot | None:
     """None where the product is computed in float32."""
     choices: dict[str, Dot] = {}
     if weight is torch.bfloat16:
         choices = {"amx-bf16": TILES_OF_BFLOAT16, "avx512bf16": BFLOAT16}
     elif weight is torch.int8:
-        plain = SATURATING if source.is_floating_point else WIDENING
+        plain = SATURATING[bits] if bits else WIDENING
         choices = {"amx-int8": TILES_OF_BYTES, "avx512vnni": VNNI, "avxvnni": VNNI, "avx2": plain}
     found = (dot for feature, dot in choices.items() if feature in target.needs)
     return next(found, PORTABLE if weight is torch.int8 else None)

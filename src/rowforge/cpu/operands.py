@@ -162,7 +162,8 @@ class Quantized(_Words):
 
         self._lines(source_row, survey)
         lowest, highest = low.get().fold(Val.min), high.get().fold(Val.max)
-        step = (highest / ops.STEPS - lowest / ops.STEPS).max(ops.SMALLEST_STEP) + poison.get().fold(operator.add)
+        steps = ops.steps(self.step.bits or 0)
+        step = (highest / steps - lowest / steps).max(ops.SMALLEST_STEP) + poison.get().fold(operator.add)
         inverse = 1 / step
         zero = (-lowest * inverse).intrinsic("ceil")
         self._terms(row).store(code.join([step, -zero * step]))
@@ -193,4 +194,4 @@ def operand_for(step: Product, packing: Panels | Strips) -> Any:
         return Floats
     if step.weight.buffer.dtype is torch.bfloat16:
         return Bfloat16s
-    return Quantized if step.source.dtype.is_floating_point else Bytes
+    return Quantized if step.bits else Bytes

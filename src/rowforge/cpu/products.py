@@ -17,13 +17,13 @@ from rowforge.rows.ir import Product, View, views
 _ROWS_AHEAD = 2
 
 
-def packing(target: Target, shape: Sequence[int], weight: torch.dtype, source: torch.dtype) -> Panels | Strips:
-    dot = best_dot(target, weight, source)
+def packing(target: Target, shape: Sequence[int], weight: torch.dtype, bits: int | None) -> Panels | Strips:
+    dot = best_dot(target, weight, bits)
     return Strips(target, dot, *shape) if dot else Panels(target, shape[0], weight)
 
 
 def packing_of(target: Target, step: Product) -> Panels | Strips:
-    return packing(target, step.weight.shape, step.weight.buffer.dtype, step.source.dtype)
+    return packing(target, step.weight.shape, step.weight.buffer.dtype, step.bits)
 
 
 def workspace_bytes(target: Target, step: Product) -> int:

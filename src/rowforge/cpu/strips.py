@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from rowforge.runtime.memory import allocate
 WORDS = LINE // 4
 _TILE_ROWS = 16  # Of an AMX register. Each is a line.
 _PANEL = 128  # Columns that go through the epilogue together.
-_BLOCK_BYTES = 1 << 15  # Of a strip, that all rows use while it is in the first-level cache.
+_BLOCK_BYTES = 1 << 15  # Of a strip, that all rows use while it is in the first-level cache. Half that before AVX-512.
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,14 @@ class Strips:
     def across(self) -> int:
         """The vectors in a strip."""
         vectors = math.ceil(self.columns / self.target.lanes)
-        widest = self.target.registers // 8 if self.dot.add else 2
+        widest = 2 if not self.dot.add else 4 if self.dot.run > 1 else self.target.registers // 8
         return min(range(widest, 1, -1), key=lambda count: round_up(vectors, count)) if vectors > 1 else 1
 
     @property
     def down(self) -> int:
         """The rows in a tile."""
+        if self.dot.run > 1:
+            return 1  # The weights of a run don't fit in registers, so more rows would share nothing.
         free = self.target.registers - self.across - 1 - self.dot.spare
         return min(free // self.across, 12) if self.dot.add else 2 * _TILE_ROWS
 
@@ -99,7 +102,8 @@ class _Kernel:
     def emit(self) -> Any:
         code, strips = self.code, self.strips
         sums, source, weights, rows, lines, columns = code.parameters
-        blocks = (lines * self.line_bytes + (_BLOCK_BYTES - 1)) // _BLOCK_BYTES
+        room = _BLOCK_BYTES * strips.target.lanes // WORDS
+        blocks = (lines * self.line_bytes + (room - 1)) // room
         self.ahead = code.variable(0)
         with self._ready(), code.loop(0, columns, strips.strip) as column, code.loop(0, blocks) as block:
             first = block * lines // blocks
@@ -141,12 +145,14 @@ class _Vectors(_Kernel):
         code, dot, lanes, across = self.code, self.dot, self.lanes, self.strips.across
         assert dot.add
         tile = {(r, v): code.variable(code.constant(0, dot.total, lanes)) for r in range(rows) for v in range(across)}
-        with self._lines(values) as (line, block), code.loop(0, WORDS) as word:
-            vectors = [block.of(dot.weight) + (word * across + v) * (lanes * dot.group) for v in range(across)]
-            weights = [vector.load(lanes * dot.group).to(dot.source).bits_as(I32) for vector in vectors]
-            for (r, v), total in tile.items():
-                repeated = (line.of(I32) + word + r * WORDS).load().splat(lanes)
-                total.set(dot.add(total.get(), repeated, weights[v]))
+        with self._lines(values) as (line, block), code.loop(0, WORDS, dot.run) as word:
+            start, size = block.of(dot.weight) + word * (across * lanes * dot.group), lanes * dot.group
+            for r in range(rows):
+                repeated = [(line.of(I32) + word + (r * WORDS + w)).load().splat(lanes) for w in range(dot.run)]
+                for v in range(across):
+                    weights = ((start + (w * across + v) * size).load(size) for w in range(dot.run))
+                    words = zip(repeated, (x.to(dot.source).bits_as(I32) for x in weights), strict=True)
+                    tile[r, v].set(dot.add(tile[r, v].get(), *chain.from_iterable(words)))
         places = {(r, v): sums + r * self.strips.width + v * lanes for r, v in tile}
         with code.when(self.resumes):
             for key, total in tile.items():

@@ -3,6 +3,7 @@
 import operator
 import zlib
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from rowforge.rewrites.rule import replace
 
 aten = torch.ops.aten
 
-DTYPES = {"int8": torch.int8, "bf16": torch.bfloat16}
+DTYPES = {"int7": torch.int8, "int8": torch.int8, "bf16": torch.bfloat16}  # From the coarsest. "int7" is for products.
 FLOATS = (torch.float32, torch.bfloat16)  # What a layer may be narrowed from.
 Choice = Mapping[str, str]  # The precision of each layer, by name. One that isn't named stays as it is.
 
@@ -55,7 +56,7 @@ def narrowed(graph: fx.Graph, choice: Choice) -> fx.Graph:
     for node, name in products(graph).items():
         if name in choice:
             with graph.inserting_before(node):
-                lower = _int8_product if choice[name] == "int8" else _bfloat16_product
+                lower = _bfloat16_product if choice[name] == "bf16" else partial(_int8_product, int(choice[name][-1]))
                 replace(node, lower(node, name, *arguments(node).values()))
     for table in weights(graph):
         if (name := table.meta["weight"]) in choice and all(_looks_up(user, table) for user in table.users):
@@ -64,11 +65,14 @@ def narrowed(graph: fx.Graph, choice: Choice) -> fx.Graph:
     return graph
 
 
-def int8_weight(weight: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+def int8_weight(weight: Tensor, scales: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """For inputs times `scales`. Returns bytes that keep the promise of `ops.quantized_linear`, and each row's step."""
     weight = weight.float() / scales
-    pairs = functional.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2)).sum(2)
-    step = (torch.maximum(weight.abs().amax(1), pairs.abs().amax(1)) / 127).clamp(min=_TINY)
+    pairs = ops.RUNS[bits]
+    runs = functional.pad(weight, (0, -weight.shape[1] % (4 * pairs))).unflatten(1, (-1, pairs, 2, 2))
+    worst = torch.maximum(runs.relu().sum((2, 4)), (-runs).relu().sum((2, 4))).amax((1, 2))
+    room = (2**15 - 1) // (2**bits - 1) - pairs  # Rounding may add a half to each weight.
+    step = torch.maximum(weight.abs().amax(1) / 127, worst / room).clamp(min=_TINY)
     return (weight / step[:, None]).nan_to_num(0).round().to(torch.int8), step
 
 
@@ -117,11 +121,11 @@ def _bfloat16_product(node: fx.Node, _: str, x: fx.Node, weight: fx.Node, bias: 
     return _biased(node, _cast(y, value(node).dtype), bias)
 
 
-def _int8_product(node: fx.Node, name: str, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> fx.Node:
+def _int8_product(bits: int, node: fx.Node, name: str, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> fx.Node:
     graph, scales = node.graph, _scales(node.graph, name, weight)
-    both = call(graph, int8_weight, weight, scales)
+    both = call(graph, int8_weight, weight, scales, bits)
     integers, step = (call(graph, operator.getitem, both, index) for index in range(2))
-    y = call(graph, ops.quantized_linear, call(graph, aten.mul.Tensor, x, scales), integers)
+    y = call(graph, ops.quantized_linear, call(graph, aten.mul.Tensor, x, scales), integers, bits)
     return _biased(node, call(graph, aten.mul.Tensor, y, step), bias)
 
 

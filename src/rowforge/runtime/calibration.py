@@ -3,18 +3,25 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional
 
+from rowforge.core import ops
 from rowforge.core.accuracy import run_apart
 from rowforge.core.errors import BadInput
-from rowforge.core.graph import arguments, copy, inputs, weights
+from rowforge.core.graph import arguments, copy, family, inputs, prune, value, weights
 from rowforge.core.layouts import restore_layouts
-from rowforge.rewrites.precision import Choice, narrowed, products, scales_of
+from rowforge.rewrites.precision import DTYPES, Choice, narrowed, products, scales_of
+from rowforge.rewrites.rule import replace
+from rowforge.runtime.cpus import gains_from_seven_bits
 from rowforge.runtime.tables import narrow_table
 from rowforge.torch_compat import without_autocast
+
+aten = torch.ops.aten
 
 # The error allowed, against the spread of an output over the rows, both as root mean squares. Noise of this size on a
 # score costs about 0.05% of its AUC.
@@ -23,6 +30,7 @@ _MOST_ROWS = 16_384
 _TRIAL_ROWS = 1024
 _PRIOR_WEIGHT = 4  # In values. An input that was seldom seen is taken to be like the others.
 _FAINTEST = 1 / 16  # Of the usual input. Raising one further would let it swamp a row where it is large after all.
+_HIGHER = dict(pairwise(DTYPES))
 
 Call = tuple[fx.Graph, Sequence[Tensor]]  # A variant, and inputs that fit it.
 
@@ -56,14 +64,17 @@ class Calibration:
 
     def choose(self, tables: Iterable[str]) -> tuple[dict[str, str], list[str]]:
         """All in int8, but for the layers that do the most harm, while the harm is too much. Also returns notes."""
-        choice, notes = dict.fromkeys([*sorted(tables), *self._surveys], "int8"), {}
+        choice = dict.fromkeys(sorted(tables), "int8")
+        choice |= dict.fromkeys(self._surveys, "int7" if gains_from_seven_bits() else "int8")
+        notes = {}
         while choice and self.effect(choice) > BUDGET:
             worst = max(choice.items(), key=lambda layer: self.effect(dict([layer])))
             name, precision = worst
-            higher = "bf16" if precision == "int8" else "its own precision"
-            harm = f"by {self.effect({name: precision}):.1%} of their spread"
-            notes[name] = f"{name} is kept in {higher}: in {precision} it alone moves the results {harm}."
-            choice = {key: "bf16" if key == name else p for key, p in choice.items() if (key, p) != (name, "bf16")}
+            if precision != "int7":
+                harm = f"in {precision} it alone moves the results by {self.effect(dict([worst])):.1%} of their spread"
+                notes[name] = f"{name} is kept in {_HIGHER.get(precision, 'its own precision')}: {harm}."
+            del choice[name]
+            choice |= {name: _HIGHER[precision]} if precision in _HIGHER else {}
         total = f"On the calibration data, narrowing moves the results by {self.effect(choice):.1%} of their spread."
         return choice, [*notes.values(), total]
 
@@ -73,10 +84,10 @@ class Calibration:
             name, precision = layer
             if name in self._weights:
                 self._narrow[layer] = narrow_table(name, self._weights[name], precision)
-            elif precision == "int8" and name not in self._surveys:
+            elif precision != "bf16" and name not in self._surveys:
                 raise BadInput(f"No calibration batch reaches {name}. Use batches of the sizes that compile was given.")
             else:
-                self._narrow[layer] = {scales_of(name): self._surveys[name].scales()} if precision == "int8" else {}
+                self._narrow[layer] = {scales_of(name): self._surveys[name].scales()} if precision != "bf16" else {}
         return {name: x for layer in choice.items() for name, x in self._narrow[layer].items()}
 
     def effect(self, choice: Choice) -> float:
@@ -97,7 +108,7 @@ class Calibration:
         for node, name in products(graph).items():
             with graph.inserting_before(node):
                 x, weight, _ = arguments(node).values()
-                graph.call_function(_observer(self._surveys, name), (x, weight))
+                node.update_arg(0, graph.call_function(_observer(self._surveys, name), (x, weight)))
         return graph
 
 
@@ -122,11 +133,12 @@ class _Survey:
         return (weighs / size).sqrt().nan_to_num(1, 1).clamp(min=1e-12)
 
 
-def _observer(surveys: dict[str, _Survey], name: str) -> Callable[[Tensor, Tensor], None]:
-    def observe(x: Tensor, weight: Tensor) -> None:
+def _observer(surveys: dict[str, _Survey], name: str) -> Callable[[Tensor, Tensor], Tensor]:
+    def observe(x: Tensor, weight: Tensor) -> Tensor:
         if name not in surveys:
             surveys[name] = _Survey(weight)
         surveys[name].add(x)
+        return x
 
     return observe
 
@@ -140,6 +152,12 @@ def _refuse_non_finite(number: int, graph: fx.Graph, given: Sequence[Tensor]) ->
 def _run(graph: fx.Graph, tensors: Mapping[str, Any], given: Sequence[Tensor]) -> list[Tensor]:
     graph = copy(graph)
     restore_layouts(graph)
+    for lookup, narrow in ((ops.bag, _bag_of_narrow_rows), (aten.embedding.default, _narrow_rows)):
+        for node in graph.find_nodes(op="call_function", target=lookup):
+            if family(cast := node.all_input_nodes[0]) is aten._to_copy and value(cast).dtype is torch.float32:
+                with graph.inserting_before(node):
+                    replace(node, graph.call_function(narrow, (cast.args[0], *node.args[1:])))
+    prune(graph)
     forward, order = fx.GraphModule({}, graph).forward, graph.find_nodes(op="placeholder")
 
     def call(fixed: dict[fx.Node, Any], *args: Tensor) -> Any:
@@ -148,6 +166,19 @@ def _run(graph: fx.Graph, tensors: Mapping[str, Any], given: Sequence[Tensor]) -
     with without_autocast():
         outputs = run_apart(partial(call, {x: tensors[x.meta["weight"]] for x in weights(graph)}), tuple(given))
     return [x for x in outputs if isinstance(x, Tensor)]
+
+
+def _narrow_rows(table: Tensor, ids: Tensor, *_: Any) -> Tensor:
+    """Here and below, widening a whole table would take far longer than the rest of a trial."""
+    return functional.embedding(ids, table).float()
+
+
+def _bag_of_narrow_rows(table: Tensor, ids: Tensor, offsets: Any, weights: Any, *options: Any) -> Tensor:
+    mode, padding, closed = options
+    used, places = ids.unique(return_inverse=True)
+    padding = None if padding is None else next(iter((used == padding).nonzero().flatten().tolist()), None)
+    rows = _narrow_rows(table, used.clamp(0, len(table) - 1))  # Ids that no bag holds may be another table's.
+    return ops.bag(rows, places.to(ids.dtype), offsets, weights, mode, padding, closed)
 
 
 def _lines(batches: Sequence[Tensor]) -> Tensor:
