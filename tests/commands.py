@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from html.parser import HTMLParser
 
 import torch
 from typer.testing import CliRunner
@@ -45,3 +46,20 @@ def in_new_process(*arguments, setup="", stdin=None):
     script = f"{setup}\nfrom rowforge.cli.main import app\napp()"
     command = [sys.executable, "-c", script, *map(str, arguments)]
     return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=600)
+
+
+class Page(HTMLParser):
+    """What a page says, and whether it could run or load anything."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.text, self.classes, self.is_inert = "", set(), True
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.classes.update(dict(attributes).get("class", "").split())
+        active = [name for name, _ in attributes if name in ("src", "href") or name.startswith("on")]
+        self.is_inert &= tag not in ("script", "img", "link", "iframe") and not active
+
+    def handle_data(self, data):
+        self.text += data

@@ -1,5 +1,6 @@
 import pytest
 from commands import answer, dump, invoke, refusal
+from suspects import DUMP
 
 import rowforge.api
 from rowforge.core.errors import CheckFailed
@@ -102,3 +103,30 @@ def test_a_node_list_gets_its_shapes_from_the_command_line():
 """
     outcome = answer("run", "-", "--size", "x=f32[8,16]", stdin=text)
     assert outcome["passed"] and outcome["batch"] == 8
+
+
+def test_any_back_end_of_torch_compile_is_checked_and_timed():
+    outcome = answer("run", "-", "--backend", "aot_eager", stdin=dump())
+    assert (
+        outcome["passed"] and outcome["fault"] is None and min(outcome["ms"]["aot_eager"], outcome["ms"]["eager"]) > 0
+    )
+
+
+def test_a_fault_is_named_with_its_lines():
+    result = invoke("run", "-", "--backend", "suspects:hard_sigmoid", stdin=DUMP)
+    assert result.exit_code == 1
+    assert all(words in result.stdout for words in ("aten.sigmoid.default", "line 6", "/home/model.py:11: scores ="))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["inductr"], "torch.compile has"),
+        (["no_such_module:f"], "No module named"),
+        (["suspects:nothing"], "has no attribute"),
+        (["suspects:not_a_function"], "isn't a function"),
+        (["eager", "--precision", "int8"], "--backend rowforge only"),
+    ],
+)
+def test_a_back_end_that_cannot_be_used_is_refused(arguments, words):
+    assert words in refusal("run", "-", "--backend", *arguments, stdin=dump())

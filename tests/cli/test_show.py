@@ -1,7 +1,9 @@
 import pytest
-from commands import answer, dump, invoke, refusal
+from commands import Page, answer, dump, invoke, refusal
 
 from rowforge.models import MODELS
+from rowforge.tools import profile, timing
+from rowforge.tools.bench import peak
 
 
 def test_a_dump_too_large_to_allocate_is_summarized():
@@ -52,3 +54,37 @@ def test_a_file_name_stays_text(tmp_path):
 )
 def test_bad_input_is_refused(arguments, words):
     assert words in refusal("show", *arguments, stdin=dump())
+
+
+@pytest.fixture
+def brief_profiles(monkeypatch):
+    monkeypatch.setattr(profile, "_SECONDS", 0.02)
+    monkeypatch.setattr(peak, "_PAST_CACHES", 2**22)
+    monkeypatch.setattr(peak, "_TRIALS", 1)
+    monkeypatch.setattr(timing, "_MOST_DRAWS", 4)
+
+
+def test_a_profile_adds_up_and_has_a_floor_for_products_and_lookups(brief_profiles):
+    found = answer("show", "dlrm", "--preset", "small", "--profile", "--threads", 1)["profile"]
+    native, rest = found["regions"]
+    assert native["ms"] + rest["ms"] == pytest.approx(found["ms"]) and rest["ms"] > 0
+    assert sum(layer["ms"] for layer in native["layers"]) == pytest.approx(native["ms"])
+    heavy = [layer for layer in native["layers"] if layer["step"] in ("product", "sum of a bag")]
+    assert len(heavy) >= 5 and all(layer["ms"] > 0 and layer["floor_ms"] > 0 for layer in heavy)
+
+
+def test_a_page_has_the_regions_and_the_profile_and_keeps_text_as_text(brief_profiles, tmp_path):
+    source = tmp_path / "<img src=x>.txt"
+    source.write_text(dump(last="cumsum.default(addmm, 0)"))
+    shown = invoke("show", source, "--profile", "--html", tmp_path / "page.html").stdout
+    page = Page(tmp_path / "page.html")
+    assert "aten::cumsum" in shown and "aten::cumsum" in page.text and source.name in page.text
+    assert {"region", "aten", "bar"} <= page.classes and page.is_inert
+
+
+def test_a_graph_that_cannot_run_here_is_still_drawn(tmp_path):
+    comment = "</title></svg><script>alert(1)</script>"
+    text = dump(width=2**36).replace("    addmm:", f"    # File: m.py:3 in f, code: {comment}\n    addmm:")
+    assert invoke("show", "-", "--html", tmp_path / "page.html", stdin=text).exit_code == 0
+    page = Page(tmp_path / "page.html")
+    assert comment in page.text and "without regions" in page.text and page.is_inert

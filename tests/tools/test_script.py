@@ -34,3 +34,11 @@ def test_a_script_needs_pytorch_alone(tmp_path):
     blocked = "import sys; sys.modules['rowforge'] = None\n"
     run = subprocess.run([sys.executable, "-c", blocked + text], capture_output=True, text=True)
     assert (run.returncode, run.stdout) == (0, "torch.float32 [10, 3]\n"), run.stderr
+
+
+def test_a_script_is_read_back_as_the_same_graph(tmp_path):
+    graph, text = written_out(tmp_path)
+    (tmp_path / "script.py").write_text(text)
+    (back,) = rowforge.read(tmp_path / "script.py")
+    assert [(x.name, x.role) for x in back.operands] == [(x.name, x.role) for x in graph.operands]
+    assert torch.equal(back.module(*back.arguments(0))[0], graph.module(*graph.arguments(0))[0])

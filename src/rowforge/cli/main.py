@@ -15,6 +15,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for _, name, _ in pkgutil.iter_modules(cli.__path__):
+for name in (module.name for module in pkgutil.iter_modules(cli.__path__)):
     if name != "main" and (command := getattr(import_module(f"{cli.__name__}.{name}"), name, None)):
         app.command()(reporting_errors(command))

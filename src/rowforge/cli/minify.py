@@ -71,9 +71,6 @@ def _lines(result: "Minified", backend: str) -> Iterator[str]:
     if result.fault:
         yield from result.fault.lines()
     if result.after:
-        before, after = (
-            f"{count(x.operators, 'operator')} on {count(x.elements, 'value')}" for x in (result.before, result.after)
-        )
-        yield f"shrunk    from {before} to {after}, in {count(result.trials, 'trial')}"
+        yield f"shrunk    from {result.before} to {result.after}, in {count(result.trials, 'trial')}"
         yield f"wrote     {result.file}" + ", which fails in the same way" * bool(result.reproduces)
     yield from (f"note      {note}" for note in result.notes)

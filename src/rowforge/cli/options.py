@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 MOST_THREADS = 1024
 MOST_ROWS = 2**31
-SOURCE_HELP = "A dump, - for standard input, FILE.py:FUNCTION, or dlrm, dcn, wukong or shape_tokenizer."
+SOURCE_HELP = "A dump, - for stdin, a .pt2 or .rowforge, FILE.py:FUNCTION, dlrm, dcn, wukong or shape_tokenizer."
 
 SourceName = Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP, show_default=False)]
 Preset = Annotated[str | None, typer.Option(help="A built-in model's size: dump (the default) or small.")]

@@ -64,6 +64,8 @@ def _lines(outcome: "Outcome") -> Iterator[str]:
         yield f"check     passed: error {outcome.error:.2g} against float64, PyTorch's own {outcome.eager_error:.2g}"
     else:
         yield f"check     FAILED: {outcome.reason}"
+        if outcome.excuses:
+            yield f"          No operator is at fault: the difference comes from {' and '.join(outcome.excuses)}."
     if outcome.fault:
         yield from outcome.fault.lines()
     (name, ours), (_, eager) = outcome.ms.items()

@@ -54,7 +54,8 @@ def show(
         summaries = {number: summarize(found) for number, found in graphs.items()}
         first = min(graphs)
         script = _script(chosen, graphs[first], len(graphs)) if python else None
-        explained, profiled, notes = None, None, []
+        explained = profiled = None
+        notes: list[str] = []
         if plan or profile:
             explained, profiled = explain(chosen, graphs[first], how, timed=profile)
         elif html:
@@ -107,7 +108,7 @@ def _times(number: int, profile: "Profile") -> Iterator[str]:
         least = (figure(floor), f"{ms / floor:.2f}") if floor else ("", "")
         return name, figure(ms), f"{ms / profile.ms:.0%}", *least, detail
 
-    rows = [("", "ms", "share", "floor", "x floor", "")]
+    rows: list[tuple[str, ...]] = [("", "ms", "share", "floor", "x floor", "")]
     for region in profile.regions:
         rows.append(row(region.name, region.ms, region.floor_ms))
         rows += [row(f"  {x.step} {x.size}".rstrip(), x.ms, x.floor_ms, x.detail) for x in region.layers]

@@ -84,14 +84,14 @@ def script(graph: Graph) -> str:
     return _SCRIPT.format(
         notes="".join(comments),
         device=str(graph.device),
-        forward=textwrap.indent(forward(graph.traced, [x.name for x in graph.operands], graph.device), "    "),
+        forward=textwrap.indent(_forward(graph.traced, [x.name for x in graph.operands], graph.device), "    "),
         stand_in=inspect.getsource(stand_in),
         operands="\n".join(f"    {_entry(operand)} = {_value(operand)}" for operand in tensors),
         values=", ".join(_entry(x) if isinstance(x.example, Tensor) else repr(x.example) for x in graph.operands),
     )
 
 
-def forward(traced: fx.Graph, parameters: list[str], device: torch.device) -> str:
+def _forward(traced: fx.Graph, parameters: list[str], device: torch.device) -> str:
     """With the type of each argument in its signature."""
     examples = {node.name: node.meta["val"] for node in traced.find_nodes(op="placeholder")}
     body = on_device(traced, parameters, device).python_code("self").src.strip().partition("\n")[2]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.core.graph import is_tensor, value
+from rowforge.core.graph import is_tensor, mutates, value
 from rowforge.readers import annotations
 from rowforge.readers.listing import leaves, map_leaves
 from rowforge.readers.recorder import blank
@@ -80,7 +80,7 @@ def _call(graph: fx.Graph, node: Any, args: Any, kwargs: Any) -> Any:
         return None
     # A view can fail on the strides that the meta device picks. Where it succeeds, reshape is the same.
     result = (aten.reshape.default if node.target is aten.view.default else node.target)(*operands, **keywords)
-    if not tensors_of(result):
+    if not (tensors_of(result) or mutates(node)):
         return result
     copy = graph.create_node("call_function", node.target, args, kwargs, node.name)
     copy.meta = {key: node.meta.get(key) for key in _KEPT} | {"val": result}

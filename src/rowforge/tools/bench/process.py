@@ -29,6 +29,7 @@ class Remote:
         context: Any = multiprocessing.get_context(start)
         self._pipe, far_end = context.Pipe()
         self._log, self.timeout_s = log, timeout_s
+        log.touch()  # The process may die before it opens it.
         self._process = context.Process(target=_serve, args=(make, far_end, self._pipe, log))
         self._process.start()
         far_end.close()

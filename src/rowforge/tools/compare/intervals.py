@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_TRIMMED = 0.2  # From each end. Another program's burst spoils a round or two.
+_FAR, _NEAR = 5, 0.03  # A round is spoiled if it lies this many median deviations out, and at least this far.
 _PRIOR_RUNS = 2  # How many runs' worth of evidence the assumed drift counts for.
 _UNKNOWN_NOISE = 0.05  # Of a run with a single round.
 
@@ -61,14 +61,13 @@ def _unexplained(side: list[_Estimate]) -> float:
 
 
 def _estimate(rounds: Series) -> _Estimate:
-    """A trimmed mean, with Yuen's variance for it."""
+    """The mean of the rounds, less those that another program's burst spoiled."""
     if len(rounds) < 2:
         return _Estimate(rounds[0], _UNKNOWN_NOISE**2, 10)
-    cut = int(_TRIMMED * len(rounds) + 0.5) if len(rounds) > 4 else 0
-    kept = sorted(rounds)[cut : len(rounds) - cut]
-    pulled_in = [kept[0]] * cut + kept + [kept[-1]] * cut
-    variance = statistics.variance(pulled_in) * (len(rounds) - 1) / (len(kept) * (len(kept) - 1))
-    return _Estimate(statistics.fmean(kept), variance, len(kept) - 1)
+    middle = statistics.median(rounds)
+    reach = max(_FAR * statistics.median(abs(x - middle) for x in rounds), _NEAR) if len(rounds) > 4 else math.inf
+    kept = [x for x in rounds if abs(x - middle) <= reach]
+    return _Estimate(statistics.fmean(kept), statistics.variance(kept) / len(kept), len(kept) - 1)
 
 
 def _student(z: float, freedom: int) -> float:

@@ -34,7 +34,7 @@ def read(path: Path) -> Saved:
     if len(data) > _MOST_BYTES:
         raise BadInput(f"{path}: saved results may hold at most {_MOST_BYTES >> 20} MiB.")
     try:
-        return _saved(json.loads(data))
+        return parse(json.loads(data))
     except (ValueError, RecursionError) as error:
         problem = f"{error}"
     except KeyError as error:
@@ -44,7 +44,7 @@ def read(path: Path) -> Saved:
     raise BadInput(f"{path} isn't what `rowforge bench --json` prints: {problem}.")
 
 
-def _saved(whole: dict[str, Any]) -> Saved:
+def parse(whole: dict[str, Any]) -> Saved:
     cases = defaultdict(list)
     for case in whole["cases"]:
         cases[_title(case)].append(_run(case))

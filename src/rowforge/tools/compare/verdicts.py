@@ -11,10 +11,11 @@ from rowforge.tools.compare.saved import Run, Saved
 DRIFT = 0.0125  # Of one contender from run to run, apart from what the machine does to all of them.
 _RISK = 0.025  # Of calling unchanged code a regression, over all cases together.
 _NOTICEABLE = 1.02
+_VAGUE = 1.1
 _UNCONTROLLED = 2.5  # Without eager, the machine's own drift counts too.
 _OURS = ("rowforge", "backend-frozen", "backend-live")
 
-Verdict = Literal["regression", "improvement", "unchanged", "machine", "eager moved", "broken"]
+Verdict = Literal["regression", "improvement", "unchanged", "machine", "eager moved", "too noisy", "broken"]
 
 
 @dataclass(frozen=True)
@@ -111,4 +112,6 @@ def _verdict(time: Ratio, eager: Ratio, relative: Ratio) -> tuple[Verdict, str]:
         return "eager moved", f"eager is {'slower' if eager.ratio > 1 else 'faster'}, and rowforge didn't follow it"
     if (time.low > 1 and eager.low > 1) or (time.high < 1 and eager.high < 1):
         return "machine", f"{'slower' if time.ratio > 1 else 'faster'}, but so is eager"
+    if relative.high / relative.ratio > _VAGUE:
+        return "too noisy", f"it may be up to {relative.high - 1:.0%} slower against eager. Run bench for longer"
     return "unchanged", f"a slowdown of more than {relative.high - 1:.0%} against eager is ruled out"

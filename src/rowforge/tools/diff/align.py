@@ -43,7 +43,8 @@ def _match(
     head = _common(a, b)
     tail = _common(a[head:][::-1], b[head:][::-1])
     pairs.update(zip(old[:head] + old[len(a) - tail :], new[:head] + new[len(b) - tail :], strict=True))
-    old, new, a, b = (items[head : len(items) - tail] for items in (old, new, a, b))
+    here, there = slice(head, len(a) - tail), slice(head, len(b) - tail)
+    old, new, a, b = old[here], new[there], a[here], b[there]
     for kind, i, i_end, j, j_end in SequenceMatcher(None, a, b, autojunk=len(b) > _THOROUGH).get_opcodes():
         if kind == "equal":
             pairs.update(zip(old[i:i_end], new[j:j_end], strict=True))

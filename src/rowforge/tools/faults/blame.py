@@ -1,18 +1,21 @@
 """Names the rewrite behind a fault of rowforge's own, by running the graph eagerly after ever more of them."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor, fx
 
+from rowforge import rewrites
 from rowforge.capture.variants import capture
 from rowforge.core.accuracy import Inputs
 from rowforge.core.graph import copy
 from rowforge.core.layouts import restore_layouts
-from rowforge.rewrites.rule import REWRITES
+from rowforge.rewrites.rule import OPTIMIZATIONS, REWRITES, Rewrite
 from rowforge.runtime.executable import Staged
 from rowforge.runtime.model import CompiledModel
 from rowforge.runtime.plan import Plan
@@ -37,25 +40,34 @@ class Rewriting(Backend):
 
     @contextmanager
     def _rationed(self) -> Iterator[None]:
-        fired, usual = 0, dict(REWRITES)
+        """Both the rewrites of one node and the passes over a whole graph."""
+        fired = 0
 
-        def counted(apply: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(apply: Callable[..., Any], refusal: Any, changed: Callable[[Any], bool]) -> Callable[..., Any]:
             def attempt(*arguments: Any) -> Any:
                 nonlocal fired
                 if fired >= self.allowed:
-                    return None
+                    return refusal
                 self.latest.write_text(f"{apply.__module__}.{apply.__name__}")
-                replacement = apply(*arguments)
-                fired += replacement is not None
-                return replacement
+                result = apply(*arguments)
+                fired += changed(result)
+                return result
 
             return attempt
 
-        REWRITES.update({op: [replace(x, apply=counted(x.apply)) for x in rewrites] for op, rewrites in usual.items()})
-        try:
+        def rationed(rule: Rewrite) -> Rewrite:
+            return replace(rule, apply=counted(rule.apply, None, lambda result: result is not None))
+
+        passes = {
+            name: counted(function, [], lambda result: result is None or bool(result))
+            for name, function in inspect.getmembers(rewrites, inspect.isfunction)
+            if function.__module__.startswith(f"{rewrites.__name__}.") and function.__module__ != Rewrite.__module__
+        }
+        with ExitStack() as stack:
+            stack.enter_context(patch.dict(vars(rewrites), passes))
+            for rules in (REWRITES, OPTIMIZATIONS):
+                stack.enter_context(patch.dict(rules, {op: list(map(rationed, found)) for op, found in rules.items()}))
             yield
-        finally:
-            REWRITES.update(usual)
 
 
 def _unstaged(graph: fx.Graph) -> Staged:
@@ -73,7 +85,7 @@ def blame(search: Search, fault: Fault) -> tuple[str | None, str]:
         return search.repeats(fault.case, fault.failure, rationed) is not None
 
     if not fails(_MOST_REWRITES):
-        return None, "No rewrite is at fault: the rewritten graph is right in eager, so look at code generation."
+        return None, "No rewrite is at fault: the rewritten graph is right in eager, so look at the device's back end."
     passing, failing = -1, 0
     while failing < _MOST_REWRITES and not fails(failing):
         passing, failing = failing, 2 * failing or 1

@@ -36,7 +36,11 @@ class Case:
             graph = static(graph, weights | named[0])
         except Exception as error:  # PyTorch has errors of every kind for what needs real data.
             raise Unsupported(f"This graph has no fixed shapes, so it can't be taken apart: {error}") from None
-        taken = graph.find_nodes(op="placeholder")
+        taken, end = graph.find_nodes(op="placeholder"), graph.output_node()
+        for node in (x for x in taken if end in x.users):  # So that every result has an operator to blame.
+            with graph.inserting_before(end):
+                end.replace_input_with(node, alias := graph.call_function(torch.ops.aten.alias.default, (node,)))
+            alias.meta = node.meta
         held, *given = (
             {x.name: values[x.meta["was"]] for x in taken if x.meta["was"] in values} for values in (weights, *named)
         )
@@ -73,6 +77,16 @@ class Case:
                 if last_uses[operand] is node:
                     del values[operand]
         return list(args[0])
+
+    def is_valid(self) -> bool:
+        """Whether eager PyTorch takes it. That is tried on the CPU, where a bad index is an exception and no more."""
+        weights, *batches = ({name: x.cpu() for name, x in values.items()} for values in (self.weights, *self.batches))
+        try:
+            for batch in batches:
+                Case(self.graph, torch.device("cpu"), weights, batches).run(batch)
+        except Exception:
+            return False
+        return True
 
     def call(self, *inputs: Tensor) -> list[Tensor]:
         """As a model, for the accuracy check."""

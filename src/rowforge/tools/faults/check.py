@@ -37,8 +37,8 @@ def check(source: Source, backend: Backend, timeout_s: float, progress: Callable
         if fault := fault and search.locate(fault):
             reason = outcome.reason or (verdict.reason if verdict else "") or fault.failure.message
             return replace(outcome, reason=reason, fault=Finding.of(fault))
-    if backend.is_ours and not search.excuses:
-        return outcome
+    if backend.is_ours and not (search.excuses and outcome.compile_s):  # What `compile` refuses hasn't passed.
+        return replace(outcome, excuses=search.excuses)
     return replace(outcome, passed=not search.blind, reason=search.blind, excuses=search.excuses)
 
 

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rowforge.core.accuracy import BOUNDS, Reference, Verdict
+from rowforge.core.errors import BadInput
 from rowforge.core.graph import is_tensor, outputs, value
 from rowforge.tools.faults import unsteady
 from rowforge.tools.faults.backends import Backend
@@ -37,24 +38,19 @@ class Search:
     @property
     def excuses(self) -> list[str]:
         """For a failed check in which no fault was found."""
-        return (sorted(set(self.steady.values())) or ["rounding"]) if self.differs else []
+        return (sorted(set(self.steady.values())) or ["rounding"]) if self.differs and not self.blind else []
 
     def check(self, case: Case) -> tuple[Verdict | None, Fault | None]:
         """The accuracy check's verdict, unless the back end gave no result, and any real failure, not yet located."""
-        drawn = [node for node in case.graph.nodes if unsteady.is_drawn(node)]
+        try:
+            reference = Reference(case.call, [tuple(x.values()) for x in case.batches], self._precision)
+        except Exception as error:  # PyTorch rejects bad operands with errors of every kind.
+            raise BadInput(f"Eager PyTorch fails on this graph too, so there is nothing to check: {error}") from error
+        case = replace(case, batches=[dict(zip(case.batches[0], x, strict=True)) for x in reference.batches])
         # With random numbers the check is likely to fail, and watching these from the start saves a compile.
-        watched = self._watched(
-            case, (x.name for x in case.graph.nodes if drawn and (x in drawn or unsteady.is_choice(x)))
-        )
-        reference = Reference(
-            case.call, [tuple(x.values()) for x in case.batches], self.trials.backend.options.precision
-        )
-        case = Case(
-            case.graph,
-            case.device,
-            case.weights,
-            [dict(zip(case.batches[0], x, strict=True)) for x in reference.batches],
-        )
+        drawn = list(filter(unsteady.is_drawn, case.graph.nodes))
+        chosen = list(filter(unsteady.is_choice, case.graph.nodes)) if drawn else []
+        watched = self._watched(case, (node.name for node in drawn + chosen))
         results = self.trials.run(case.returning(watched))
         if isinstance(results, Failure):
             self.best = Fault(case, results, case.operators[-1])
@@ -99,6 +95,10 @@ class Search:
         found = self.attempt(case, [failure.node], backend)
         return next((x for x in found if x.signature == failure.signature and x.excess >= _margin(failure)), None)
 
+    @property
+    def _precision(self) -> str:
+        return self.trials.backend.options.precision
+
     def _survey(self, case: Case) -> Fault | None:
         """Has the back end return every value, which most often finds the fault in one trial."""
         watched = _affordable(case)
@@ -118,13 +118,16 @@ class Search:
         whole, failure = fault.case, fault.failure
         while failing - passing > 1:
             middle = (passing + failing) // 2
+            if failure.kind == "hang":  # Trials that end are quick, and show how long to wait for the next.
+                middle = min(middle, 2 * passing or 1)
             self.trials.progress(f"Trying the first {count(middle, 'operator')}")
             case = whole.part(set(whole.operators[:middle]))
             if failure.kind == "wrong":
                 real = (x for x in self.attempt(case) if x.kind == "wrong" and x.excess >= _margin(failure))
                 found = next((_fault(case, x) for x in real), None)
             else:
-                found = (again := self.repeats(case, failure)) and Fault(case, again, case.operators[-1])
+                again = self.repeats(case, failure)
+                found = Fault(case, again, case.operators[-1]) if again else None
             fault, passing, failing = (found, passing, middle) if found else (fault, middle, failing)
             self.best = fault
         return fault
@@ -138,7 +141,7 @@ class Search:
         return [x.name for x in case.graph.nodes if x.name in names and x.op == "call_function" and is_tensor(x)]
 
     def _inspect(self, case: Case, watched: list[str], results: list[list[object]]) -> Inspection:
-        found = inspect(case, watched, results, BOUNDS.get(self.trials.backend.options.precision, (0.0,))[0])
+        found = inspect(case, watched, results, BOUNDS.get(self._precision, (0.0,))[0])
         self.steady |= found.excused
         if found.swamped & {node.name for node in outputs(case.graph)}:
             self.blind = self.blind or "PyTorch's own rounding errors are as large as the result"

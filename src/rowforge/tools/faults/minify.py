@@ -4,9 +4,11 @@ import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rowforge.readers import Graph, read_text
-from rowforge.readers.build import Options
-from rowforge.readers.given import Given
+from torch import fx
+
+from rowforge.core.graph import value
+from rowforge.readers import Graph, Operand
+from rowforge.readers.stand_ins import Needs, recipe
 from rowforge.runtime.files import replacing
 from rowforge.tools.faults.blame import blame
 from rowforge.tools.faults.case import Case, Values
@@ -14,7 +16,7 @@ from rowforge.tools.faults.locate import Fault, Search
 from rowforge.tools.faults.report import Finding
 from rowforge.tools.faults.shrink import Shrinker
 from rowforge.tools.faults.trials import Trials
-from rowforge.tools.script import forward, script
+from rowforge.tools.script import script
 from rowforge.tools.words import count
 
 _MOST_SPELT_OUT = 2**16  # Values of all arguments together.
@@ -29,6 +31,9 @@ class Size:
     def of(cls, case: Case) -> "Size":
         return cls(len(case.operators), case.elements)
 
+    def __str__(self) -> str:
+        return f"{count(self.operators, 'operator')} on {count(self.elements, 'value')}"
+
 
 @dataclass
 class Minified:
@@ -38,7 +43,7 @@ class Minified:
     after: Size | None = None
     fault: Finding | None = None
     file: str | None = None
-    reproduces: bool | None = None  # Whether the file itself fails, read back and tried in a new process.
+    reproduces: bool | None = None  # Whether it fails with the file's own values, in a new process.
     rewrite: str | None = None
     trials: int = 0
     interrupted: bool = False
@@ -57,9 +62,7 @@ def minify(case: Case, trials: Trials, out: Path) -> Minified:
 
     def improved(fault: Fault) -> None:
         keep(fault)
-        trials.progress(
-            f"Down to {count(len(fault.case.operators), 'operator')} and {count(fault.case.elements, 'value')}"
-        )
+        trials.progress(f"Down to {result.after}")
 
     try:
         trials.progress(f"Trying all {count(len(case.operators), 'operator')}")
@@ -72,16 +75,13 @@ def minify(case: Case, trials: Trials, out: Path) -> Minified:
         # Stand-ins come first: they make a shorter file, and give away none of the user's weights.
         for values in (False, True) if fault.case.elements <= _MOST_SPELT_OUT else (False,):
             trials.afresh()
-            result.reproduces = (
-                search.repeats(_drawn(keep(fault, values=values), fault.case), fault.failure) is not None
-            )
+            written = _drawn(keep(fault, values=values), fault.case)
+            result.reproduces = written.is_valid() and search.repeats(written, fault.failure) is not None
             if result.reproduces:
                 result.notes += [f"It needs particular values, so {out} spells them out."] * values
                 break
         else:
-            result.notes.append(
-                f"{out} doesn't fail by itself: it takes more values or more calls than the file holds."
-            )
+            result.notes.append(f"{out} doesn't fail by itself: that takes more values or calls than it holds.")
         if trials.backend.is_ours:
             result.rewrite, note = blame(search, fault)
             result.notes.append(note)
@@ -95,17 +95,22 @@ def minify(case: Case, trials: Trials, out: Path) -> Minified:
 
 
 def _as_dump(case: Case, *, values: bool) -> Graph:
-    """Reading the case back from text gives it stand-ins that suit its operators."""
-    placeholders = case.graph.find_nodes(op="placeholder")
-    roles = [f"{x.name}: {'PARAMETER' if x.name in case.weights else 'USER_INPUT'}" for x in placeholders]
-    text = "\n".join([forward(case.graph, [x.name for x in placeholders], case.device), *roles])
-    (graph,) = read_text(text, "the shrunken graph", Options(Given(None, None), device=case.device))
-    given = (case.weights | case.batches[-1]) if values else {}
-    operands = [
-        replace(operand, name=x.name, printed=given.get(x.name))
-        for x, operand in zip(placeholders, graph.operands, strict=False)
-    ]
-    return replace(graph, operands=operands, traced=case.graph)
+    needs, given = Needs(case.graph).of, (case.weights | case.batches[-1]) if values else {}
+
+    def operand(node: fx.Node) -> Operand:
+        drawn = recipe(value(node), needs[node], node.name)
+        return Operand(
+            node.name,
+            "weight" if node.name in case.weights else "input",
+            True,
+            value(node),
+            drawn,
+            given.get(node.name),
+        )
+
+    return Graph(
+        "", "script", case.device, None, list(map(operand, case.graph.find_nodes(op="placeholder"))), [], case.graph
+    )
 
 
 def _drawn(graph: Graph, like: Case) -> Case:

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -76,7 +75,7 @@ def _size_argument(node: fx.Node) -> str | None:
 
 
 def _places(case: Case) -> dict[Place, int]:
-    found = {}
+    found: dict[Place, int] = {}
     for node in case.graph.nodes:
         name = _size_argument(node)
         sizes = nodes.shape(node) if node.op == "placeholder" else nodes.arguments(node)[name] if name else ()
@@ -118,15 +117,11 @@ def _resized(case: Case, spans: dict[Place, tuple[int, int]]) -> Case | None:
     needs = Needs(graph).of
     named = {node.name: needs[node] for node in graph.find_nodes(op="placeholder")}
 
-    def fitted(values: Values, device: Any = case.device) -> Values:
-        return {name: _valid(x.clone(), named[name]).to(device) for name, x in _cut(values, spans).items()}
+    def fitted(values: Values) -> Values:
+        return {name: _valid(x.clone(), named[name]) for name, x in _cut(values, spans).items()}
 
-    try:  # On the CPU, where a bad index is an exception and no more.
-        for batch in case.batches:
-            Case(graph, torch.device("cpu"), fitted(case.weights, "cpu"), []).run(fitted(batch, "cpu"))
-    except Exception:
-        return None
-    return replace(case, graph=graph, weights=fitted(case.weights), batches=list(map(fitted, case.batches)))
+    smaller = replace(case, graph=graph, weights=fitted(case.weights), batches=list(map(fitted, case.batches)))
+    return smaller if smaller.is_valid() else None
 
 
 def _valid(x: Tensor, need: Need) -> Tensor:

@@ -1,5 +1,6 @@
 """Runs a back end on one case after another, in a subprocess with a time limit."""
 
+import math
 import multiprocessing
 import re
 import tempfile
@@ -39,7 +40,9 @@ class Failure:
         """What stays as a graph shrinks. Messages quote sizes, numbered names and temporary files, which don't."""
         if self.kind == "exception":
             return self.kind, re.sub(r"\S*/\S+|0x\w+|_?\d+", "", self.message)
-        return self.kind, self.message.partition(":")[0] if self.kind == "crash" else self.node
+        if self.kind == "wrong":  # A NaN or another shape isn't the same as being off by some amount.
+            return self.kind, f"{self.node} {math.isinf(self.excess)}"
+        return self.kind, self.message.partition(":")[0]
 
 
 class Trials:
@@ -97,7 +100,7 @@ class Trials:
     def _started(self) -> Remote:
         """Compilers warm up slowly, so a process serves until something goes wrong in it."""
         if not self._remote:
-            multiprocessing.set_forkserver_preload([Worker.__module__])
+            multiprocessing.set_forkserver_preload([f"{__package__}.preload"])
             make = partial(Worker, self.backend.options.threads or torch.get_num_threads())
             self._remote = Remote(make, self.folder / "log", _STARTING_S, "forkserver")
             try:

@@ -18,18 +18,16 @@ from rowforge.tools.faults.case import Case
 from rowforge.tools.run import alternate
 from rowforge.tools.static import substitute
 from rowforge.tools.timing import Timing
-from rowforge.torch_compat import import_tracer, tree_leaves
+from rowforge.torch_compat import tree_leaves
 
 _GRACE_S = 30
-
-import_tracer()  # The fork server loads this module, so no worker has to wait for it.
 
 
 @dataclass(frozen=True)
 class Job:
     """A case as plain data, since graphs don't pickle. Its tensors are in a file."""
 
-    steps: list[tuple[str, str, str, Any, Any]]
+    steps: list[tuple[Any, ...]]  # Each node's kind, target, name, arguments and keywords.
     file: Path
 
     @classmethod
@@ -46,13 +44,10 @@ class Job:
         graph = fx.Graph()
         made: dict[Any, fx.Node] = {}
         for kind, target, name, *given in self.steps:
-            function: Any = target
-            if kind == "call_function":
-                function = (
-                    operator.getitem if target == str(operator.getitem) else operator.attrgetter(target)(torch.ops)
-                )
             args, kwargs = map_leaves(lambda x: made[x] if isinstance(x, Ref) else x, given)
-            made[Ref(name)] = graph.create_node(kind, function, args, kwargs, name)
+            made[Ref(name)] = graph.create_node(
+                kind, _operator(target) if kind == "call_function" else target, args, kwargs, name
+            )
         return fx.GraphModule({}, graph)
 
     def arguments(self) -> tuple[list[str], list[tuple[Tensor, ...]]]:
@@ -60,6 +55,10 @@ class Job:
         weights, batches = torch.load(self.file, mmap=True)
         names = [name for kind, _, name, *_ in self.steps if kind == "placeholder"]
         return list(weights), [tuple(map((weights | batch).__getitem__, names)) for batch in batches]
+
+
+def _operator(name: str) -> Any:
+    return operator.getitem if name == str(operator.getitem) else operator.attrgetter(name)(torch.ops)
 
 
 @dataclass(frozen=True)
@@ -82,6 +81,7 @@ class Worker:
         """Leaves each call's outputs in the job's file, and returns the time to the first of them."""
         signal.alarm(int(limit_s) + _GRACE_S)  # Ends a hang even if the parent is killed.
         (weights, batches), module = job.arguments(), job.module()
+        names = [node.name for node in module.graph.find_nodes(op="placeholder")]
         results: list[Any] = []
         start = perf_counter()
 
@@ -89,7 +89,6 @@ class Worker:
             named = zip(names, arguments, strict=True)
             return tuple(x if name in weights and not writes else x.clone() for name, x in named)
 
-        names = [node.name for node in module.graph.find_nodes(op="placeholder")]
         try:
             self._compiled = backend.compile(module, list(map(copied, batches)), weights)
             for arguments in batches:
@@ -111,6 +110,6 @@ class Worker:
 
     def time(self, name: str, job: Job, device: torch.device) -> dict[str, Timing]:
         """What the last attempt compiled, beside eager."""
-        calls, (_, batches) = {name: self._compiled, "eager": job.module()}, job.arguments()
-        calls["eager"](*batches[0])
-        return alternate(calls, batches, device)
+        eager, (_, batches) = job.module(), job.arguments()
+        eager(*batches[0])
+        return alternate({name: self._compiled, "eager": eager}, batches, device)

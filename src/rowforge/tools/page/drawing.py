@@ -61,6 +61,7 @@ def draw(graph: Graph, plan: Plan | None) -> Drawing | None:
     drawn = [x for x in (*inputs, *operators(shown)) if x not in fixed and (_result(x) or x in kinds)]
     if len(drawn) > MOST_BOXES or not drawn:
         return None
+    legend |= {"plain": "a view, which costs nothing"} if len(legend) > 1 and not kinds.keys() >= set(drawn) else {}
     members = set(drawn)
     feeds = {x: [y for y in dict.fromkeys(map(maker, x.all_input_nodes)) if y in members] for x in drawn}
     places = _places(feeds)
@@ -87,7 +88,8 @@ def _box(node: fx.Node, x: float, y: float, kind: Kind, reason: str | None) -> B
 
 def _places(feeds: dict[fx.Node, list[fx.Node]]) -> dict[fx.Node, tuple[float, float]]:
     """Each box goes just above its first user, and then as near to its neighbours as the others in its row allow."""
-    users, depths = defaultdict(list), {}
+    users = defaultdict(list)
+    depths: dict[fx.Node, int] = {}
     for node, operands in feeds.items():
         depths[node] = 1 + max((depths[x] for x in operands), default=-1)
         for operand in operands:
