@@ -89,15 +89,6 @@ def test_inference_mode_and_autocast():
             torch.testing.assert_close(fast(x), model(x))
 
 
-def test_with_gradients_it_says_so_and_they_are_right():
-    model, x = Lambda(lambda m, x: m.layer(x).tanh(), layer=nn.Linear(8, 8)), torch.randn(3, 8)
-    with torch.enable_grad():
-        with pytest.warns(UserWarning, match="no_grad"):
-            loss = torch.compile(model, backend="rowforge")(x).sum()
-        gradients = [torch.autograd.grad(total, model.layer.weight) for total in (loss, model(x).sum())]
-    torch.testing.assert_close(*gradients)
-
-
 def test_an_unknown_option_is_named():
     with pytest.raises(Exception, match="no option or mode 'frozen'"):
         torch.compile(torch.tanh, backend="rowforge", options={"frozen": True})(torch.ones(2))

@@ -1,0 +1,127 @@
+"""Compiles a Dynamo graph, or a part of one, that needs no gradients."""
+
+import math
+import weakref
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from rowforge.backend.dynamo import Compiled, Piece
+from rowforge.capture.normalize import Parameter, normalize, refuse_changing_weights
+from rowforge.core.errors import BadInput, Overlap
+from rowforge.core.graph import is_static, mutates, sizes, value
+from rowforge.core.rowwise import Analysis
+from rowforge.devices import Compiler
+from rowforge.rewrites import optimize, simplify
+from rowforge.runtime.executable import Executable
+from rowforge.runtime.memory import snapshot
+from rowforge.torch_compat import backend_fake_mode, dynamo_fakes, dynamo_name, is_module_state
+
+ROWS_WORTH_PACKING = 320  # From here on, packing live weights on every call costs less than it saves.
+_copies: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Options:
+    freeze: bool = False
+    threads: int | None = None
+
+    @classmethod
+    def of(cls, options: dict[str, Any], mode: Any) -> "Options":
+        known = [field.name for field in fields(cls)]
+        if unknown := [*(key for key in options if key not in known), *([mode] if mode else [])]:
+            raise BadInput(
+                f"The rowforge backend has no option or mode {unknown[0]!r}. Its options: {', '.join(known)}."
+            )
+        return cls(**options)
+
+
+class Traced:
+    """In `training`, a weight that requires a gradient is never frozen, even where it is read under `no_grad`."""
+
+    def __init__(self, piece: Piece, options: Options, *, training: bool = False) -> None:
+        self._module, self._options, self._parameters = piece.module, options, []
+        for node, given in zip(piece.module.graph.find_nodes(op="placeholder"), piece.inputs, strict=True):
+            (fake,) = [given] if getattr(given, "fake_mode", None) is backend_fake_mode() else dynamo_fakes([given])
+            is_weight = is_module_state(node) and not (training and options.freeze and fake.requires_grad)
+            role, name = ("weight", node.name) if is_weight else ("argument", dynamo_name(node))
+            self._parameters.append(Parameter(role, name, fake))
+        self.graph, self._constants = normalize(piece.module, self._parameters, "constant.")
+
+    def compiled(self) -> Compiled:
+        return compile_graph(self._module, self.graph, self._constants, self._parameters, self._options)
+
+
+def compile_graph(
+    module: fx.GraphModule, graph: fx.Graph, constants: dict[str, Any], parameters: list[Parameter], options: Options
+) -> Compiled:
+    """`graph` and `constants` are what `normalize` made of the module and its parameters."""
+    weights = {p.name: index for index, p in enumerate(parameters) if p.role == "weight"}
+    inputs = [index for index, p in enumerate(parameters) if p.role == "argument"]
+    compiler = Compiler(threads=options.threads)
+    if options.freeze:
+        refuse_changing_weights(graph)
+        run = _frozen(Executable(compiler.stage(optimize(simplify(graph)))), constants, weights, inputs)
+    else:
+        run = _live(optimize(simplify(graph), live=True), compiler, constants, weights, inputs)
+
+    def run_or_defer(*args: Any) -> Any:
+        try:
+            return run(*args)
+        except Overlap:
+            return module.forward(*args)
+
+    return run_or_defer if any(map(mutates, graph.nodes)) else run
+
+
+def _has_tall_product_on_gpu(graph: fx.Graph) -> bool:
+    """A few sequences can be many rows."""
+    products = graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
+    heights = [sizes(node)[:-1] for node in products if value(node).is_cuda]
+    return any(is_static(height) and math.prod(height) >= ROWS_WORTH_PACKING for height in heights)
+
+
+def _live(
+    graph: fx.Graph, compiler: Compiler, constants: dict[str, Any], weights: dict[str, int], inputs: list[int]
+) -> Compiled:
+    """Reads the weights on every call: nothing tells us of a write through `.data`, NumPy or a fused optimizer."""
+    order, analysis = [*weights.values(), *inputs], Analysis(graph)
+
+    def build(*, pack: bool) -> Compiled:
+        executable = Executable(compiler.stage(graph, pack=pack), live=list(weights))
+        run, folded = executable.run, executable.fold(constants, {})
+        return lambda *args: run(folded, *map(args.__getitem__, order))
+
+    if (place := analysis.batch_axis(analysis.batch)) is None:
+        return build(pack=analysis.batch >= ROWS_WORTH_PACKING or _has_tall_product_on_gpu(graph))
+    small, large = build(pack=False), build(pack=True)
+    position, axis, _ = place
+    index = inputs[position]
+    return lambda *args: (large if args[index].shape[axis] >= ROWS_WORTH_PACKING else small)(*args)
+
+
+def _frozen(executable: Executable, constants: dict[str, Any], weights: dict[str, int], inputs: list[int]) -> Compiled:
+    """Dynamo shares one graph between the instances of a class, so each set of parameters has its own snapshot."""
+    snapshots: dict[tuple[int, ...], tuple[Any, ...]] = {}
+    positions = list(weights.values())
+
+    def run(*args: Any) -> Any:
+        key = tuple(map(id, map(args.__getitem__, positions)))
+        if (folded := snapshots.get(key)) is None:
+            copies = {name: _frozen_copy(args[index]) for name, index in weights.items()}
+            folded = snapshots[key] = executable.fold(constants | copies, {})
+            for index in positions:  # An id is used again once its tensor is gone.
+                weakref.finalize(args[index], snapshots.pop, key, None)
+        return executable.run(folded, *map(args.__getitem__, inputs))
+
+    return run
+
+
+def _frozen_copy(weight: Tensor) -> Tensor:
+    """Dynamo compiles a model again for other shapes, and its tables shouldn't be stored once for each."""
+    copy = _copies.get(id(weight))
+    if copy is None or (copy.dtype, copy.device) != (weight.dtype, weight.device) or not torch.equal(copy, weight):
+        copy = _copies[id(weight)] = snapshot(weight)
+    return copy

@@ -1,0 +1,59 @@
+"""Compiles a graph that needs gradients: its frozen part, then its lookups, then the rest with its backward pass."""
+
+import torch
+
+from rowforge.backend import rows
+from rowforge.backend.dynamo import Compiled, Cut, Piece, ancestors, changes, example, is_plain
+from rowforge.backend.frozen import cut_frozen
+from rowforge.backend.inference import Options, Traced
+from rowforge.backend.lookups import can_go_first, is_sparse
+from rowforge.core.graph import is_random, mutates
+from rowforge.devices import gpu_among
+from rowforge.torch_compat import is_module_state, tensors_of, with_inductor
+
+
+def for_training(piece: Piece, options: Options) -> Compiled:
+    graph = piece.module.graph
+    tensors = tensors_of([example(node) for node in graph.nodes])
+    gpu, plain = gpu_among(tensors), is_plain(graph)
+    if not gpu and not all(x.is_cpu for x in tensors):
+        return piece.module.forward
+    ahead: list[tuple[Cut, Compiled]] = []
+    # AOTAutograd guards against aliases among arguments that are written, but only in the graph that Dynamo gave it.
+    if plain and not any(changes(x) and not is_module_state(x) for x in graph.find_nodes(op="placeholder")):
+        if frozen := _frozen_part(piece, options):
+            ahead.append(frozen)
+            piece = frozen[0].rest
+        if cut := _lookups(piece, gpu):
+            ahead.append((cut, cut.first.module.forward))
+            piece = cut.rest
+    if any(map(is_sparse, piece.module.graph.nodes)):
+        run = piece.module.forward
+    elif gpu:
+        from rowforge.backend.rewrites import rewrite  # Imports Triton.
+
+        if plain:
+            rewrite(piece.module)
+        run = with_inductor(piece.module, piece.inputs)
+    else:
+        run = rows.with_backward(piece, options)
+    for cut, first in reversed(ahead):
+        run = cut.joined(first, run)
+    return run
+
+
+def _frozen_part(piece: Piece, options: Options) -> tuple[Cut, Compiled] | None:
+    if not (cut := cut_frozen(piece)):
+        return None
+    traced = Traced(cut.first, options, training=True)
+    # Updates of running statistics, and random draws, have to keep their order.
+    return None if any(mutates(x) or is_random(x) for x in traced.graph.nodes) else (cut, traced.compiled())
+
+
+def _lookups(piece: Piece, gpu: torch.device | None) -> Cut | None:
+    early = [node for node in piece.module.graph.nodes if is_sparse(node) and can_go_first(node)]
+    if gpu:
+        from rowforge.backend.bags import merge_bags  # Imports Triton.
+
+        early += merge_bags(piece.module.graph)
+    return Cut(piece, ancestors(early)) if early else None
