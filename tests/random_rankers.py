@@ -73,7 +73,7 @@ class RandomRanker(RandomModel):
                 lambda x, y, _: x.cumsum(axis) / 4,
                 lambda x, y, _: x.gather(axis, x.argmax(axis, keepdim=True)) - x.gather(axis, x.min(axis, True)[1]),
                 lambda x, y, sparse: torch.bucketize(sparse[0] / 8 - 1, edges(), right=count % 2 == 0) / 3,
-                lambda x, y, sparse: F.one_hot(sparse[0].long(), 23).float(),
+                lambda x, y, sparse: x.new_zeros(sparse[0].shape[0], 23).scatter(1, sparse[0][:, :2].long(), 1.0),
             )
         )
 

@@ -227,6 +227,10 @@ def alias_of_fake(fake: Any) -> FakeTensor:
         return FakeTensor(fake.fake_mode, fake, fake.fake_device)
 
 
+def unguarded(mode: Any) -> Any:
+    return mode.shape_env.suppress_guards()
+
+
 def data_checks(mode: FakeTensorMode) -> int:
     """How many assumptions tracing has made about numbers read from tensors."""
     shapes: Any = mode.shape_env

@@ -5,6 +5,7 @@ from torch.nn import functional as F
 
 FUNCTIONS = [torch.exp, torch.expm1, torch.log, torch.log1p, torch.tanh, torch.erf, torch.sigmoid, torch.rsqrt]
 FUNCTIONS += [torch.floor, torch.ceil, torch.trunc, torch.round, torch.relu, F.softplus, F.elu, F.leaky_relu]
+FUNCTIONS += [torch.sin, torch.cos, torch.log2, torch.sign]
 SPECIAL = [0.0, 1.0, -1.0, 0.5, 2.5, 88.7, 88.8, -87.3, -100.0, -110.0, 1e-42, 3e38, torch.inf, -torch.inf, torch.nan]
 
 

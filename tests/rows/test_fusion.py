@@ -20,7 +20,7 @@ def test_a_cross_layer_is_an_epilogue():
 
 
 def test_an_epilogue_writes_into_a_strided_concatenation():
-    model = Lambda(lambda m, x: torch.cat([m.a(x).tanh(), m.b(x)], -1), a=nn.Linear(4, 9), b=nn.Linear(4, 20))
+    model = Lambda(lambda m, x: torch.cat([m.a(x).tanh(), m.b(-x)], -1), a=nn.Linear(4, 9), b=nn.Linear(4, 20))
     assert kinds(assert_matches_eager(model, floats([3, 4]))) == ["product", "product"]
 
 

@@ -113,6 +113,8 @@ def blank_as_full(site: Site, x: Any, *_: Any) -> fx.Node:
 def assignment_as_cat(site: Site, x: fx.Node, part: fx.Node, dim: int, *place: Any) -> fx.Node | None:
     """What is left of `x[:, a:b] = part` once no operator writes in place."""
     extent = sizes(x)[dim]
+    if sizes(part) == sizes(x) and value(part).dtype is value(x).dtype:
+        return site.call(aten.clone.default, part)
     if not is_static([extent, *(n or 0 for n in place)]) or value(part).dtype is not value(x).dtype:
         return None
     if family(site.node) is aten.select_scatter:

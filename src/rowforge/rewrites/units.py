@@ -49,7 +49,8 @@ def linear_in_its_sources_shape(site: Site, x: fx.Node, weight: fx.Node, bias: f
         forms = [user] if sizes(user)[-1:] == sizes(site.node)[-1:] and len(site.node.users) == 1 else []
     leading, depth = sizes([*forms, x][0])[:-1], sizes(x)[-1]
     shape = (*(_solid(leading) or [1]), depth)
-    if shape == sizes(x) or not all(map(is_simple, (shape, sizes(site.node)))) or not is_static(sizes(weight)):
+    known = is_simple(shape) or (family(x) is aten.reshape and shape == sizes(x.all_input_nodes[0]))
+    if shape == sizes(x) or not known or not is_simple(sizes(site.node)) or not is_static(sizes(weight)):
         return None
     return site.reshape(site.call(aten.linear.default, site.reshape(x, shape), weight, bias), sizes(site.node))
 

@@ -12,7 +12,7 @@ from rowforge.core.errors import Unsupported
 from rowforge.core.graph import arguments, family, is_static, is_tensor, sizes, value
 from rowforge.core.rowwise import NO_RULE, VARIES, Analysis, Rows, row_shape
 from rowforge.rows.builder import Builder, Value
-from rowforge.rows.ir import Buffer, Role, View, wide
+from rowforge.rows.ir import Buffer, Product, Role, View, views, wide
 
 aten = torch.ops.aten
 
@@ -61,7 +61,13 @@ class Lowering(Builder):
         result = lowering(self, *arguments(node).values()).to(dtype if casts else self.dtype).expand(self.shape)
         if dtype in _BYTES and not result.is_stored_as(dtype):
             result = self.load(result.copied(dtype))
-        self.values[node] = result.stored() if _is_read_twice(node) else result
+        stores = len(node.users) > 1 and (not _is_shared_out(node) or self.fits_an_epilogue(result))
+        self.values[node] = result.stored() if stores else result
+
+    def fits_an_epilogue(self, x: Value) -> bool:
+        """Storing such a value costs nothing, which is no longer so once it has been cut up or turned."""
+        results = {view.buffer for view in views(x.expr) if view.whole}
+        return any(isinstance(step, Product) and step.out.buffer in results for step in self.steps)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -115,11 +121,11 @@ class Lowering(Builder):
         return self.operands[source]
 
 
-def _is_read_twice(node: fx.Node) -> bool:
-    """Slices that only share a value out among themselves each take their part of the work with them."""
-    if len(node.users) < 2 or any(user.target is not aten.slice.Tensor or user.args[1] == 0 for user in node.users):
-        return len(node.users) > 1
-    return sum(math.prod(sizes(user)[1:]) for user in node.users) != math.prod(sizes(node)[1:])
+def _is_shared_out(node: fx.Node) -> bool:
+    """Among slices, each of which can then take its part of the work along."""
+    if any(user.target is not aten.slice.Tensor or user.args[1] == 0 for user in node.users):
+        return False
+    return sum(math.prod(sizes(user)[1:]) for user in node.users) == math.prod(sizes(node)[1:])
 
 
 def _shape(source: Source, fixed: bool) -> tuple[int, ...]:

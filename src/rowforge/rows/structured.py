@@ -13,7 +13,7 @@ from rowforge.core.axes import indexed_position, reduced_axes
 from rowforge.core.errors import Unsupported
 from rowforge.core.graph import family, sizes, value
 from rowforge.rows.builder import Value
-from rowforge.rows.ir import NARROW, Apply, Checked, Lookup, Map, Pick, Product, Role, Sum, View, views
+from rowforge.rows.ir import NARROW, Apply, Checked, Lookup, Map, Pick, Product, Role, Sum, View
 from rowforge.rows.lowering import Lowering, lowers
 from rowforge.rows.matmul import dots, is_better_unpacked
 
@@ -38,10 +38,8 @@ def _view(row: Lowering, x: fx.Node, *args: Any) -> Value:
         raise Unsupported("its result is empty")
     target: Any = row.node.target
     source = row.read(x)
-    if family(row.node) is aten.permute:
-        # As it lies now, what is still to be done to a product's result fits in its epilogue.
-        products = {step.out.buffer for step in row.steps if isinstance(step, Product)}
-        source = source.stored() if any(view.buffer in products for view in views(source.expr)) else source
+    if family(row.node) is aten.permute and row.fits_an_epilogue(source):
+        source = source.stored()
     return source.moved(lambda meta: target(meta, *args))
 
 
