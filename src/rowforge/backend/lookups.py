@@ -13,7 +13,7 @@ def lookup_arguments(node: fx.Node) -> dict[str, Any]:
     """By name. Empty for any other call, and for a lookup that gets no gradient."""
     if node.target not in (F.embedding, F.embedding_bag) or not needs_gradient(node):
         return {}
-    bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
+    bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
     bound.apply_defaults()
     return bound.arguments
 

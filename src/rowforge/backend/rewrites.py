@@ -82,7 +82,7 @@ class _Graph:
             if found := self._gather(node):
                 self._replace(node, self._add(node, functions.gather, *found))
 
-    def _operands(self, node: Any, targets: tuple[Any, ...], count: int = 2) -> list[Any]:
+    def _operands(self, node: Any, targets: tuple[Any, ...], count: int = 2) -> Any:
         """The leading arguments of such a call, if it is trained and they never change. Otherwise Nones."""
         fits = node in self.trained and family(node) in targets and len(node.args) >= count and not node.kwargs
         return list(node.args[:count]) if fits and not any(map(changes, node.all_input_nodes)) else [None] * count
@@ -90,7 +90,8 @@ class _Graph:
     def _product(self, node: fx.Node) -> Any:
         """Its input, weight and bias, and whether it mixes the middle axis of the input."""
         x, weight = self._operands(node, _LINEARS)
-        bias, mixes = node.args[2] if x and len(node.args) > 2 else None, False
+        bias: Any = node.args[2] if x and len(node.args) > 2 else None
+        mixes = False
         if x is None:
             (weight, x), mixes = self._operands(node, _MATMULS), True
         if x is None or (dtype := example(node).dtype) not in HALVES or len(shape(weight)) != 2:

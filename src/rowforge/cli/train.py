@@ -42,6 +42,7 @@ def train(
     epochs: Annotated[int, typer.Option(min=1, help="The most passes over the table.")] = 50,
     patience: Annotated[int, typer.Option(min=1, help="Stop after this many epochs without a gain.")] = 3,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Of the split, the weights and the order.")] = 0,
+    device: Annotated[str, typer.Option(help="cpu or cuda. Under torchrun, each process takes its own GPU.")] = "cpu",
     restart: Annotated[bool, typer.Option("--restart", help="Discard an interrupted run's checkpoint.")] = False,
     json: Json = False,
 ) -> None:
@@ -63,9 +64,12 @@ def train(
         Layout(header or None, encoding, decimal),
         test,
         restart,
+        device,
     )
     with working(), progress_bar() as progress:
         report = run.train(job, progress)
+    if report is None:
+        return
     if json:
         print_json(asdict(report))
         return

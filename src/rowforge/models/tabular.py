@@ -38,6 +38,10 @@ class Ranker(nn.Module):
                     self.tables.append(nn.EmbeddingBag.from_pretrained(table, freeze=False, mode="mean"))
 
     def forward(self, *inputs: Tensor) -> Tensor:
+        return self.score(*self.look_up(inputs)).squeeze(1)
+
+    def look_up(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The dense matrices, and a vector from each table."""
         remaining, tables = iter(inputs), iter(self.tables)
         dense, vectors = [], []
         for field in self.fields:
@@ -47,7 +51,7 @@ class Ranker(nn.Module):
                 vectors.append(next(tables)(next(remaining)))
             else:
                 vectors.append(next(tables)(next(remaining), next(remaining)))
-        return self.score(dense, vectors).squeeze(1)
+        return dense, vectors
 
     @torch.no_grad()
     def start_at(self, logit: float) -> None:

@@ -80,6 +80,17 @@ def test_an_interrupted_run_resumes_to_the_very_same_weights(tmp_path, monkeypat
     assert 0 < taken[steps + 1] <= steps
 
 
+def test_a_step_changes_only_the_table_rows_that_its_batch_touched(tmp_path):
+    job = click_job(tmp_path)
+    with prepare(job, QUIET) as data:
+        trainer = Trainer(untrained(job, data), data, job.recipe)
+        for inputs, labels in list(data.training.batches(3))[:3]:
+            before = trainer.tables[0].weight.clone()
+            trainer.step(inputs, labels, len(labels))
+            users = inputs[[field.kind for field in trainer.model.fields].index("id")]
+            assert (trainer.tables[0].weight != before).any(1).nonzero().flatten().tolist() == users.unique().tolist()
+
+
 def test_a_checkpoint_of_another_run_is_refused(tmp_path):
     job = click_job(tmp_path)
     Checkpoint(job).write({"weight": torch.ones(1)}, {})

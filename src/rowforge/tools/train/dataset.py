@@ -10,6 +10,7 @@ from rowforge.core.errors import BadInput
 from rowforge.tools.train.encoding import Encoding, Sparse, as_tensors
 from rowforge.tools.train.ids import UNKNOWN
 from rowforge.tools.train.options import Job, Task
+from rowforge.tools.train.ranks import ALONE, Ranks
 from rowforge.tools.train.rows import Rows
 from rowforge.tools.train.split import Split
 from rowforge.tools.train.spool import Spool
@@ -31,7 +32,7 @@ class Dataset:
             rows = spool.rows_of(shard)
             for place, count in counts.items():
                 np.add.at(count, as_tensors([rows.column(place)])[0].numpy(), 1)
-        return list(counts.values())
+        return list(map(spool.ranks.summed, counts.values()))
 
     def notes(self) -> Iterator[str]:
         sparse = [feature for feature in self.encoding.inputs if isinstance(feature, Sparse)]
@@ -62,7 +63,7 @@ def require_both_classes(table: Table, task: Task, positives: int, rows: int) ->
 
 
 @contextmanager
-def prepare(job: Job, progress: Progress) -> Iterator[Dataset]:
+def prepare(job: Job, progress: Progress, ranks: Ranks = ALONE) -> Iterator[Dataset]:
     """Reads every row before training starts, so that a bad one can't cost a finished run."""
     task, seed = job.task, job.recipe.seed
     table = Table(job.table, task.columns, job.layout)
@@ -72,7 +73,8 @@ def prepare(job: Job, progress: Progress) -> Iterator[Dataset]:
     require_both_classes(table, task, found.positives, found.rows)
     split, encoding = split.for_table_of(found.rows), found.encoding
     with ExitStack() as files:
-        training, validation, test = (files.enter_context(closing(Spool(job.out.parent))) for _ in range(3))
+        sharers = ranks, ranks, ALONE if ranks.leads else ranks  # The first rank tests the saved model by itself.
+        training, validation, test = (files.enter_context(closing(Spool(job.out.parent, each))) for each in sharers)
         for rows, draws in split.draws(tracked(table, progress, "Encoding", found.rows)):
             encoded, labels = encoding.encode(rows), rows.labels(task.label, task.threshold)
             training.add(encoded, labels, split.trains(draws))

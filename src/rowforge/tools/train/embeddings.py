@@ -26,10 +26,10 @@ class TableTrainer(nn.Module):
     ) -> None:
         super().__init__()
         self.rows, self.generator = table.weight.detach(), generator
-        self.register_buffer("squares", torch.full((len(counts), 1), 0.1))
+        self.register_buffer("squares", self.rows.new_full((len(counts), 1), 0.1))
         steps_with_id = steps * (1 - (1 - 1 / steps) ** counts.clip(min=1))
-        self.pulls = torch.from_numpy(PRIOR / steps_with_id).float().unsqueeze(1)
-        self.deviations = torch.from_numpy(NOISE / np.sqrt(1 + counts / EVIDENCE)).float().unsqueeze(1)
+        self.pulls = torch.from_numpy(PRIOR / steps_with_id).to(self.rows).unsqueeze(1)
+        self.deviations = torch.from_numpy(NOISE / np.sqrt(1 + counts / EVIDENCE)).to(self.rows).unsqueeze(1)
         table.sparse = True
         table.register_forward_hook(self.blur)
 
@@ -38,7 +38,7 @@ class TableTrainer(nn.Module):
             return vectors
         ids, *offsets = arguments
         deviation = F.embedding_bag(ids, self.deviations, offsets[0]) if offsets else self.deviations[ids]
-        return vectors + deviation * torch.randn(vectors.shape, generator=self.generator)
+        return vectors + deviation * torch.randn(vectors.shape, generator=self.generator, device=vectors.device)
 
     def step(self, sparse_gradient: Tensor, batch: int, rate: float) -> None:
         """The gradient is that of the mean loss over `batch` rows."""

@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from rich.progress import Progress
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from rowforge.backend import backend
 from rowforge.core.errors import BadInput
 from rowforge.models.tabular import Ranker
 from rowforge.tools.train.checkpoint import Checkpoint
@@ -41,9 +43,24 @@ def layer_weights(model: Ranker) -> list[nn.Parameter]:
     return [weight for name, weight in model.named_parameters() if not name.startswith("tables.")]
 
 
+class Layers(nn.Module):
+    """All of a ranker but its tables, whose gradients are sparse."""
+
+    def __init__(self, model: Ranker, *, compiled: bool) -> None:
+        super().__init__()
+        self.weights, self.plain = nn.ParameterList(layer_weights(model)), model.score
+        self.fast = torch.compile(model.score, backend=backend) if compiled else model.score
+
+    def forward(self, dense: list[Tensor], vectors: list[Tensor]) -> Tensor:
+        return (self.fast if len(vectors[0]) > 1 else self.plain)(dense, vectors).squeeze(1)
+
+
 class Trainer:
+    """Every rank holds the whole model, and makes the same update from the gradients of all."""
+
     def __init__(self, model: Ranker, data: Dataset, recipe: Recipe) -> None:
-        self.model, self.data, self.recipe, self.at = model, data, recipe, Position()
+        self.ranks = ranks = data.training.ranks
+        self.model, self.data, self.recipe, self.at = model.to(ranks.device), data, recipe, Position()
         self.batch = recipe.batch_for(data.training.rows)
         steps = math.ceil(data.training.rows / self.batch)
         self.patience = max(recipe.patience, math.ceil(PATIENT_STEPS / steps))
@@ -52,13 +69,16 @@ class Trainer:
         self.average = copy.deepcopy(model, {id(model.tables): model.tables})
         self.weights, self.averages = layer_weights(model), layer_weights(self.average)
         self.optimizer = torch.optim.AdamW(self.weights, recipe.learning_rate, weight_decay=WEIGHT_DECAY, fused=True)
-        self.noise = torch.Generator()
+        self.noise = torch.Generator(ranks.device)
         self.tables: list[Any] = list(model.tables)
         self.table_trainers = [
             TableTrainer(table, counts, steps, self.noise)
             for table, counts in zip(self.tables, data.id_counts(data.training), strict=True)
         ]
         self.saved = nn.ModuleList([model, self.best, nn.ParameterList(self.averages), *self.table_trainers])
+        self.layers: nn.Module = Layers(model, compiled=ranks.device.type == "cuda")
+        if ranks.grouped:
+            self.layers = DistributedDataParallel(self.layers)
 
     def fit(self, checkpoint: Checkpoint, progress: Progress) -> Ranker:
         """Gives the model of the epoch with the lowest validation loss."""
@@ -70,25 +90,34 @@ class Trainer:
             self.model.train()
             for shard in shards[at.shard :]:
                 at.shard += 1
-                shuffle = np.random.default_rng([self.recipe.seed, at.epoch, at.shard])
+                shuffle = np.random.default_rng(
+                    [self.recipe.seed, at.epoch, at.shard, *filter(None, [self.ranks.rank])]
+                )
                 self.noise.manual_seed(int(shuffle.integers(1 << 63)))
-                for inputs, labels in self.data.training.read(shard, self.batch, shuffle):
-                    self.step(inputs, labels)
-                    progress.advance(bar, len(labels))
+                totals = self.data.training.steps(shard, self.batch).sum(1).tolist()
+                for (inputs, labels), rows in zip(
+                    self.data.training.read(shard, self.batch, shuffle), totals, strict=True
+                ):
+                    self.step(inputs, labels, rows)
+                    progress.advance(bar, rows)
                 if at.shard % SHARDS_PER_CHECKPOINT == 0 and at.shard < len(shards):
-                    checkpoint.write(*self.state())
+                    self.save(checkpoint)
             summary = self.end_epoch()
-            checkpoint.write(*self.state())
+            self.save(checkpoint)
             progress.console.print(summary)
         progress.remove_task(bar)
         return self.best
 
-    def step(self, inputs: tuple[Tensor, ...], labels: Tensor) -> None:
-        F.binary_cross_entropy_with_logits(self.model(*inputs), labels).backward()
+    def step(self, inputs: tuple[Tensor, ...], labels: Tensor, rows: int) -> None:
+        """`rows` counts those of all the ranks. Each row weighs the same, however unevenly they are shared."""
+        device, share = self.ranks.device, len(labels) * self.ranks.count / rows
+        logits = self.layers(*self.model.look_up([x.to(device) for x in inputs]))
+        (F.binary_cross_entropy_with_logits(logits, labels.to(device)) * share).backward()
         self.optimizer.param_groups[0]["lr"] = self.recipe.learning_rate * self.at.rate
         self.optimizer.step()
-        for table, trainer in zip(self.tables, self.table_trainers, strict=True):
-            trainer.step(table.weight.grad, len(labels), self.at.rate)
+        gradients = self.ranks.averaged([table.weight.grad for table in self.tables])
+        for gradient, trainer in zip(gradients, self.table_trainers, strict=True):
+            trainer.step(gradient, rows, self.at.rate)
         self.model.zero_grad()
         self.at.steps += 1
         with torch.no_grad():
@@ -96,7 +125,7 @@ class Trainer:
                 average.lerp_(weight, max(1 / AVERAGED_STEPS, 4 / (3 + self.at.steps)))
 
     def end_epoch(self) -> str:
-        at, metrics = self.at, evaluate(self.average.eval(), self.data.validation.batches())
+        at, metrics = self.at, evaluate(self.average.eval(), self.data.validation.batches(), self.ranks)
         at.epoch, at.shard = at.epoch + 1, 0
         if not math.isfinite(metrics.log_loss):
             raise BadInput(f"training diverged in epoch {at.epoch}. Pass a lower --learning-rate.")
@@ -107,6 +136,10 @@ class Trainer:
             at.best_epoch, at.best_loss = at.epoch, metrics.log_loss
             self.best.load_state_dict(self.average.state_dict())
         return f"Epoch {at.epoch}: validation AUC {metrics.auc:.4f}, log loss {metrics.log_loss:.4f}"
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        if self.ranks.leads:
+            checkpoint.write(*self.state())
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         moments = self.optimizer.state_dict()["state"]

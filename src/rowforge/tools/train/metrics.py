@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rowforge.tools.train.ranks import ALONE, Ranks
 from rowforge.tools.train.spool import Batch
 
 # Logits are counted in bins 3e-5 wide. Two in one bin count as a tie.
@@ -24,14 +25,15 @@ class Metrics:
 
 
 @torch.no_grad()
-def evaluate(model: Callable[..., Tensor], batches: Iterable[Batch]) -> Metrics:
+def evaluate(model: Callable[..., Tensor], batches: Iterable[Batch], ranks: Ranks = ALONE) -> Metrics:
+    """Over the batches of all the ranks."""
     counts, loss = np.zeros((2, BINS + 1)), 0.0
     for inputs, labels in batches:
-        logits = model(*inputs).double()
+        logits = model(*(x.to(ranks.device) for x in inputs)).cpu().double()
         loss += F.binary_cross_entropy_with_logits(logits, labels.double(), reduction="sum").item()
         bins = ((logits.nan_to_num() / LARGEST_LOGIT).clamp(-1, 1) + 1) * (BINS / 2)
         np.add.at(counts, (labels.long().numpy(), bins.long().numpy()), 1)
-    negatives, positives = counts
+    (negatives, positives), loss = ranks.summed(counts), ranks.summed(np.array([loss])).item()
     pairs, rows = negatives.sum() * positives.sum(), int(counts.sum())
     ordered = (positives * (negatives.cumsum() - negatives / 2)).sum()
     return Metrics(float(ordered / pairs) if pairs else math.nan, loss / rows if rows else math.nan, rows)

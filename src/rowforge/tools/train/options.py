@@ -70,6 +70,7 @@ class Job:
     layout: Layout = field(default_factory=Layout)
     test: Path | None = None
     restart: bool = False
+    device: str = "cpu"
 
     def __post_init__(self) -> None:
         if self.out.is_dir() or not self.out.parent.is_dir():

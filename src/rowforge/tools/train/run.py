@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from rowforge.tools.train.encoding import Dense, Sparse
 from rowforge.tools.train.fit import Trainer
 from rowforge.tools.train.metrics import evaluate
 from rowforge.tools.train.options import Job
+from rowforge.tools.train.ranks import Ranks, joined
 
 _EXAMPLE_ROWS = 199
 
@@ -64,14 +66,21 @@ def compiled(model: Ranker) -> CompiledModel:
     return rowforge.compile(model, tuple(example), shared=shared)
 
 
-def train(job: Job, progress: Progress | None = None) -> Report:
-    progress = progress or Progress(disable=True)
+def train(job: Job, progress: Progress | None = None) -> Report | None:
+    """Under `torchrun`, only the first rank gives a report."""
     if job.model not in RANKERS:
         raise BadInput(f"`{job.model}` can't be trained on a table. Choose from {', '.join(RANKERS)}.")
+    with joined(job.device) as ranks:
+        return _train(job, progress if progress and ranks.leads else Progress(console=Console(quiet=True)), ranks)
+
+
+def _train(job: Job, progress: Progress, ranks: Ranks) -> Report | None:
     checkpoint = Checkpoint(job)
-    state = None if job.restart else checkpoint.read()
+    if ranks.leaders(plan := (checkpoint.run, job.recipe)) != plan:
+        raise BadInput(f"rank {ranks.rank} has another table or other options than rank 0.")
+    state = ranks.leaders(checkpoint.read() if ranks.leads and not job.restart else None)
     resumed = state is not None
-    with prepare(job, progress) as data:
+    with prepare(job, progress, ranks) as data:
         trainer = Trainer(untrained(job, data), data, job.recipe)
         if state:
             trainer.resume(*state)
@@ -79,8 +88,10 @@ def train(job: Job, progress: Progress | None = None) -> Report:
         del state
         model, at = trainer.fit(checkpoint, progress), trainer.at
         del trainer  # Frees a copy of the tables, before compiling makes one.
+        if not ranks.leads:
+            return None
         progress.add_task("Compiling", total=None)
-        fast = compiled(model)
+        fast = compiled(model.cpu())
         metrics = evaluate(fast, data.test.batches())
         rows = {"training": data.training.rows, "validation": data.validation.rows, "test": data.test.rows}
         notes = list(data.notes())
