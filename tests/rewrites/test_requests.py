@@ -128,6 +128,15 @@ def test_nothing_of_a_tower_is_left_to_the_rows(tower, layer):
     assert shared_work(model, user_and_item([6, 8], [4]), [0])[0] >= 8 * 5
 
 
+def test_attention_over_a_history_and_its_candidate_projects_the_history_once():
+    def score(m, history, item):
+        x = torch.cat([history, item], 1).transpose(0, 1)
+        return m.attend(x, x, x)[0].sum(0)
+
+    model = Lambda(score, attend=nn.MultiheadAttention(8, 2))
+    assert shared_work(model, user_and_item([5, 8], [1, 8]), [0])[0] >= 5 * 8 * 24
+
+
 def test_a_sort_across_the_rows_stays_with_them():
     model = Lambda(lambda m, u, x: m.top(torch.cat([u.sort(0).values, u.flip(0), x], 1)), top=nn.Linear(10, 5))
     assert shared_work(model, user_and_item([3], [4]), [0]) == (0, 0)

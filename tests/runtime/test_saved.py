@@ -126,7 +126,7 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         y, (_, cells) = self.both_ways(x)
-        return self.unbiased(y)[0].flatten(1) + cells[-1, :, :1]
+        return self.unbiased(y)[0].flatten(1) + cells[-1].reshape(-1, 5)[:, :1]
 
 
 def nested_conditions(m, x):
@@ -152,6 +152,13 @@ def test_recurrence_resizing_and_conditions_survive_twice(build, tmp_path):
             x = torch.randn(rows, 3, 4)
             x += shift - x.mean()
             torch.testing.assert_close(rowforge.load(path)(x), model(x).detach())
+
+
+def test_an_lstm_loads_where_there_is_no_onednn(tmp_path):
+    model, x = Recurrent().eval(), torch.randn(6, 3, 4)
+    rowforge.compile(model, (x,)).save(tmp_path / "a")
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        torch.testing.assert_close(rowforge.load(tmp_path / "a")(x), model(x).detach())
 
 
 def attending():

@@ -33,7 +33,7 @@ from rowforge.core.layouts import is_pinned
 from rowforge.core.rowwise import Analysis, is_ragged
 from rowforge.rewrites.requests_kernels import hoist_kernel
 from rowforge.rewrites.requests_parts import Split, numbered
-from rowforge.rewrites.requests_rules import RULES, slice_by_slice
+from rowforge.rewrites.requests_rules import RULES, slice_by_slice, with_rows_elsewhere
 from rowforge.rewrites.requests_values import Values
 
 aten = torch.ops.aten
@@ -164,7 +164,7 @@ def _hoist(values: Values, node: fx.Node) -> bool:
             values.uniform.add(node)
         return True
     if not all(map(values.has_rows_first, (node, *in_rows))):
-        return False
+        return with_rows_elsewhere(values, node)
     if family(node) is not aten.cat and values.splits.keys().isdisjoint(in_rows):
         return False
     return any(rule(values, node) for rule in RULES.get(family(node), (slice_by_slice,)))

@@ -1,6 +1,7 @@
 """Moves to the requests those of ATen's kernels that the row analysis has no rule for, such as an LSTM's."""
 
 import operator
+from typing import Any
 
 from torch import fx
 
@@ -20,7 +21,8 @@ def _batch_axis(node: fx.Node) -> int | None:
     name, given = operator_name(node).removeprefix("aten.").partition(".")[0], arguments(node)
     if name in ("mkldnn_rnn_layer", "lstm_layer"):
         return 1
-    if not is_tensor(x := next(iter(given.values()), None)) or (rank := len(sizes(x))) < 2:
+    x: Any = next(iter(given.values()), None)
+    if not is_tensor(x) or (rank := len(sizes(x))) < 2:
         return None
     dims = given.get("dim", given.get("dims"))
     if name in _ALONG_DIM and dims not in (None, []):

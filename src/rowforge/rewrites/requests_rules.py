@@ -89,7 +89,7 @@ def slice_by_slice(values: Values, node: fx.Node) -> bool:
         return values.again(node, argument, [-1, *shape[1:axis], len(positions), *shape[axis + 1 :]])
 
     if mask.all():
-        values.once[node] = part(True)
+        values.once[node] = values.in_layout(node, part(True))
     else:
         values.splits[node] = Split.in_order(part(True), part(False), shape, axis, mask)
     return True
@@ -213,6 +213,19 @@ def split_pairs(values: Values, node: fx.Node) -> bool:
     own = parts.cat([parts.reshape(block, (1, math.prod(parts.row_shape(block)))) for block in blocks], 1)
     values.splits[node] = Split(parts.call(aten.bmm.default, left_shared, right_shared), own, places)
     return True
+
+
+def with_rows_elsewhere(values: Values, node: fx.Node) -> bool:
+    """As in attention, which puts positions before rows. Parts have their rows first, so that axis must be carried."""
+    if family(node) in (aten.reshape, aten.permute, aten.slice, aten.select):
+        return move(values, node)
+    for x, axes in carried_axes(node) or ():
+        if values.analysis.cut(node, x):
+            if x not in values.splits or axes[0] != 0 or values.shape(x)[0] != values.shape(node)[0]:
+                return False
+        elif 0 in axes and sizes(x)[list(axes).index(0)] != 1:
+            return False
+    return family(node) is not aten.expand and slice_by_slice(values, node)
 
 
 Rule = Callable[[Values, fx.Node], bool]

@@ -52,24 +52,37 @@ class Values:
             return self._for_each_row(node)
         # Scattered elements cost more to gather than to compute again.
         if node in self.splits and not (is_view(node) or family(node) in (aten.bmm, aten.index, aten.gather)):
-            return self.parts.of_rows(self.splits[node])
+            return self.in_layout(node, self.parts.of_rows(self.splits[node]))
         return self.parts.graph.node_copy(node, self.whole)
 
     def _for_each_row(self, node: fx.Node) -> fx.Node:
         if node.op == "placeholder" or is_ragged(node) or self.has_rows_first(node):
             return self.parts.for_each_row(self.once[node])
-        add, rows, shape = self.parts.call, self.analysis.rows[node], list(self.shape(node))
-        apart = [lead(node, rows), -1, shape[rows.axis] // rows.outer, *shape[rows.axis + 1 :]]
-        swap = [1, 0, *range(2, len(apart))]
-        x = add(aten.permute.default, add(aten.reshape.default, self.once[node], apart), swap)
-        shape[rows.axis] = -1
-        return add(aten.reshape.default, add(aten.permute.default, self.parts.for_each_row(x), swap), shape)
+        before, after = self._around_rows(node)
+        apart = self.parts.call(aten.reshape.default, self.once[node], [before, -1, *after])
+        return self.in_layout(node, self.parts.for_each_row(self._swapped(apart)))
+
+    def in_layout(self, node: fx.Node, x: fx.Node) -> fx.Node:
+        """From a value with its rows first, as parts have them, to one with its rows where `node` has."""
+        if self.has_rows_first(node):
+            return x
+        (before, after), shape = self._around_rows(node), list(self.shape(node))
+        shape[self.analysis.rows[node].axis] = -1
+        apart = self.parts.call(aten.reshape.default, x, [-1, before, *after])
+        return self.parts.call(aten.reshape.default, self._swapped(apart), shape)
+
+    def _around_rows(self, node: fx.Node) -> tuple[int, list[int]]:
+        rows, shape = self.analysis.rows[node], self.shape(node)
+        return lead(node, rows), [shape[rows.axis] // rows.outer, *shape[rows.axis + 1 :]]
+
+    def _swapped(self, x: fx.Node) -> fx.Node:
+        return self.parts.call(aten.permute.default, x, [1, 0, *range(2, value(x).ndim)])
 
     def set_split(self, node: fx.Node, split: Split) -> None:
         if (split.places >= 0).all():
-            self.once[node] = self.parts.of_requests(split)
+            self.once[node] = self.in_layout(node, self.parts.of_requests(split))
         elif (split.places < 0).all():
-            self.wholes[node] = self.parts.of_rows(split)
+            self.wholes[node] = self.in_layout(node, self.parts.of_rows(split))
         else:
             self.splits[node] = split
 

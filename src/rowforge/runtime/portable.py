@@ -22,10 +22,12 @@ def lstm_layer(
     weights = [w_input, w_state, *([b_input, b_state] if biased else [])]
     expected = [(4 * width, x.shape[-1]), (4 * width, width), (4 * width,), (4 * width,)]
     agree = all(weight.shape == shape for weight, shape in zip(weights, expected, strict=False))
-    if mode != _LSTM or lengths or x.ndim != 3 or not agree or not h.shape == c.shape == (1, x.shape[1], width):
+    agree = agree and x.ndim == 3 and x.numel() > 0 and h.shape == c.shape == (1, x.shape[1], width)
+    if mode != _LSTM or lengths or not agree:
         raise ValueError("the sizes of an LSTM's tensors don't agree.")
-    y, h, c = torch.lstm(x.flip(0) if reverse else x, (h, c), weights, biased, 1, 0.0, False, False, False)
-    return y.flip(0) if reverse else y, h, c, x.new_empty(0, dtype=torch.uint8)
+    y, *last = torch.lstm(x.flip(0) if reverse else x, (h, c), weights, biased, 1, 0.0, False, False, False)
+    last = [state.reshape(h.shape) for state in last]  # Without oneDNN, shape inference gives them an axis too many.
+    return y.flip(0) if reverse else y, *last, x.new_empty(0, dtype=torch.uint8)
 
 
 # A file names the kernel, and its checked form runs.
