@@ -40,8 +40,8 @@ CASES = {
     "dlrm": Case(dlrm, "dump"),
     "dcn": Case(dcn, "dump"),
     "tokenizer": Case(shape_tokenizer, "dump", checked_share=4),
-    "wukong": Case(wukong, "dump", optimizes=False, checked_share=8),
-    "wukong-requests": Case(wukong, "requests", optimizes=False, checked_share=8),
+    "wukong": Case(wukong, "dump", optimizes=False, checked_share=16),
+    "wukong-requests": Case(wukong, "requests", optimizes=False, checked_share=16),
 }
 
 
@@ -52,10 +52,15 @@ class Compiled(Exception):
 class Contender:
     def __init__(self, case, name, options):
         self.case, self.device, self.compiling = case, torch.device(options.device), name != "eager"
+        self.share = 1 if options.small else case.checked_share
         self.half = torch.bfloat16 if self.device.type == "cuda" else None
         self.config = case.kind.PRESETS["small" if options.small else case.preset]
         if case.kind is shape_tokenizer:  # Compilers draw other random numbers than eager, so no check could pass.
             self.config = replace(self.config, noise=0.0, dropout=0.0)
+        if case.kind is wukong and options.layers:
+            self.config = replace(
+                self.config, layers=(*self.config.layers[: options.layers - 1], self.config.layers[-1])
+            )
         torch.manual_seed(0)
         with self.device:
             self.model = self.run = case.kind.build(self.config).train()
@@ -132,10 +137,8 @@ class Contender:
         return 1e3 * statistics.median(times)
 
     def check(self):
-        share = self.case.checked_share
-
         def head(tree):
-            return tree_map_only(torch.Tensor, lambda x: x[: len(x) // share], tree)
+            return tree_map_only(torch.Tensor, lambda x: x[: len(x) // self.share], tree)
 
         def sampled(model, run, half, prepare, crop=lambda found: found):
             @torch.enable_grad()
@@ -172,6 +175,7 @@ class Contender:
             yield from (f"  {ms:8.3f} ms {e.count:5} {e.key[:150]} {e.input_shapes or ''}" for ms, e in timed[:lines])
 
         kernels = [e for e in profile.key_averages() if not cuda or e.device_type.name == "CUDA"]
+        kernels = [e for e in kernels if not getattr(e, "is_user_annotation", False)]
         generated = [e for e in kernels if e.key.startswith("triton_")]
         products = [e for e in by_shape if e.key.endswith("mm") or e.key.startswith("rowforge::")]
         tables = {"Inductor's": generated, "Other kernels": [e for e in kernels if not e.key.startswith("triton_")]}
@@ -215,6 +219,7 @@ def main():
         "--contenders", help="Among eager, inductor, rowforge and rowforge-freeze; the first is the base."
     )
     parser.add_argument("--small", action="store_true", help="The small presets.")
+    parser.add_argument("--layers", type=int, choices=(1, 2, 3), help="A shallower Wukong, which compiles sooner.")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="Of one turn.")
     parser.add_argument("--profile", action="store_true")

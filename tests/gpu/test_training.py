@@ -1,17 +1,20 @@
+import copy
 import os
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from gradients import GradientReference, with_gradients
+from functorch.compile import make_boxed_func
+from gradients import GradientReference, differentiate, with_gradients
 from torch import nn
 
 from rowforge.backend import backend, training
 from rowforge.core.errors import OutOfRange
-from rowforge.models import dcn, dlrm, wukong
+from rowforge.models import dcn, dlrm, shape_tokenizer, wukong
 from rowforge.torch_compat import with_aot_autograd
 
 
@@ -27,18 +30,13 @@ def calls(gpu, monkeypatch):
         counted.update(getattr(node.target, "__name__", node.target) for node in module.graph.nodes)
         if gpu.device.type == "cuda" or os.environ.get("ROWFORGE_TEST_INDUCTOR"):
             return inductor(module, inputs)
-        return with_aot_autograd(module, inputs, (), fw_compiler=lambda graph, _: make_boxed(graph))
+        return with_aot_autograd(module, inputs, (), fw_compiler=lambda graph, _: make_boxed_func(graph.forward))
 
+    monkeypatch.setattr("rowforge.backend.inference.optimize", lambda graph, **_: graph)  # It is for the CPU alone.
     monkeypatch.setattr(training, "gpu_among", lambda _: gpu.device)
     monkeypatch.setattr(training, "with_inductor", remainder)
     monkeypatch.setattr(bags, "_merge", lambda *args: counted.update(["bags"]) or merge(*args))
     return counted
-
-
-def make_boxed(graph):
-    from functorch.compile import make_boxed_func
-
-    return make_boxed_func(graph.forward)
 
 
 def assert_gradients_match(gpu, model, draw, batches=(6, 6), autocast=True):
@@ -54,6 +52,22 @@ def test_wukong(gpu, calls):
     seeds = iter(range(9))
     assert_gradients_match(gpu, wukong.build(small), lambda n: wukong.example_inputs(small, n, next(seeds)), (16, 16))
     assert (calls["gram"], calls["mixes"], calls["matmul"]) == (4, 6, 0)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_frozen_encoder_under_its_adapter_never_reaches_inductor(gpu, calls, freeze):
+    config = replace(shape_tokenizer.PRESETS["small"], points=24, blocks=2)
+    encoder = shape_tokenizer.build(config).tokenizer.encoder
+    model = nn.Sequential(encoder, nn.Linear(config.width, 8), nn.Tanh()).to(gpu.device)
+    fast = torch.compile(model, backend=backend, options={"freeze": freeze})
+
+    def gradients(model, run, half):
+        return lambda x: differentiate(model, run, half, [x])
+
+    double, batches = copy.deepcopy(model).double(), [gpu.put((torch.randn(2, 24, 6) / 8,)) for _ in range(3)]
+    reference = GradientReference(gradients(model, model, gpu.half), gradients(double, double, None), batches)
+    assert (verdict := reference.judge(gradients(model, fast, gpu.half))).passed, verdict.reason
+    assert calls["linear"] == 1 and not calls["scaled_dot_product_attention"]
 
 
 @pytest.mark.parametrize("kind", [dlrm, dcn])
