@@ -30,7 +30,7 @@ _ORDERS = {aten.sort, aten.argsort, aten.topk}
 _STEPS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.gt, aten.ge, aten.lt, aten.le, aten.bucketize}
 _STEPS |= {*_CONTESTS, *_ORDERS}
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples give neighbours unlike fractions.
-# These are tagged as random too, but what they draw doesn't depend on the dtype, and they compute as well.
+# These are tagged as random too, but on the CPU they draw the same in any dtype, and they compute as well.
 _DROPOUTS = re.compile("dropout|attention|lstm|gru|rnn")
 
 
@@ -92,7 +92,8 @@ class _Widen(TorchDispatchMode):
             return func(*args, **kwargs)
         if op in _MOVES:
             return _wide(func(*args, **kwargs))
-        if torch.Tag.nondeterministic_seeded in func.tags and not _DROPOUTS.search(str(op)):
+        by_dtype = not _DROPOUTS.search(str(op)) or (op is aten.native_dropout and args[0].is_cuda)
+        if torch.Tag.nondeterministic_seeded in func.tags and by_dtype:
             return _draw(func, args, kwargs)
         if op in _BAGS:
             args, kwargs = _only_rows_used(named_arguments(func, args, kwargs)), {}
@@ -129,7 +130,7 @@ def _draw(func: OpOverload, args: Any, kwargs: Any) -> Tensor:
     """A generator gives other numbers in float64."""
     narrow = tree_map_only(Tensor, lambda x: x.float() if x.dtype is torch.float64 else x, args)
     result = func(*narrow, **kwargs)
-    return args[0].copy_(result) if schema(func).is_mutable else _wide(result)
+    return args[0].copy_(result) if schema(func).is_mutable else tree_map(_wide, result)
 
 
 def _only_rows_used(bag: dict[str, Any]) -> tuple[Any, ...]:
