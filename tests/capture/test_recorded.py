@@ -3,6 +3,7 @@
 import sys
 import threading
 
+import numpy
 import pytest
 import torch
 from harness import Lambda, floats
@@ -36,6 +37,11 @@ def same_call_on_other_operands(m, x):
     return a * a, a * b, b * b, a * 2, a * 2.5, (a > 0) * 2, (a > 0) * 2.0, a + torch.tensor(1.0), a + torch.tensor(2.0)
 
 
+def numbers_from_elsewhere(m, x):
+    y = x + m.layer.weight.data[0]
+    return y.mul_(numpy.float32(2)).mul_(numpy.float32(3)) * torch.tensor(1).add_(1).add_(1).item()
+
+
 def inside_and_outside_autocast(m, x):
     with torch.autocast("cpu"):
         narrow = m.layer(x)
@@ -43,7 +49,14 @@ def inside_and_outside_autocast(m, x):
 
 
 @pytest.mark.parametrize(
-    "function", [written_through_a_view, written_twice, same_call_on_other_operands, inside_and_outside_autocast]
+    "function",
+    [
+        written_through_a_view,
+        written_twice,
+        same_call_on_other_operands,
+        numbers_from_elsewhere,
+        inside_and_outside_autocast,
+    ],
 )
 def test_a_repeated_call_keeps_its_own_meaning(function, no_export):
     model = Lambda(function, layer=nn.Linear(3, 4))

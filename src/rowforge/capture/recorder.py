@@ -127,6 +127,8 @@ class Recorder:
     def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
         name = function.__self__.__name__ if name == "__get__" else name
+        if name == "data":
+            function = Tensor.detach
         if name in _FACTS:
             return function(*args, **kwargs)
         other_mode = torch.is_grad_enabled() or torch.is_inference_mode_enabled()
@@ -164,6 +166,8 @@ class Recorder:
         if isinstance(result, torch.SymFloat | torch.SymBool):
             self.refuse(op)
         counted = op is aten._local_scalar_dense.default and isinstance(result, torch.SymInt)
+        if counted and size(result) in self._sizes:
+            self.refuse("a number that is read twice, and may have changed")
         if tensors_of(result) or counted or not schema(op).returns:
             node = self.graph.call_function(aten.view.default if op is aten._unsafe_view.default else op, *operands)
             self._define(node, result)
@@ -225,7 +229,7 @@ class Recorder:
     def _describe(self, x: Any, operands: list[fx.Node]) -> Any:
         if not isinstance(x, Tensor):
             plain = x is ... or isinstance(x, (*LITERALS, torch.SymInt))
-            return (size(x),) if isinstance(x, torch.SymInt) else x if plain else f"unlike any other {len(self._nodes)}"
+            return (size(x),) if isinstance(x, torch.SymInt) else x if plain else f"unlike any other {len(self.calls)}"
         operands.append(node := self.operand(x))
         return operands.index(node), signature(value(node))
 
@@ -239,7 +243,8 @@ class Recorder:
         )
         torchs = (getattr(key[0], "__module__", None) or "torch").partition(".")[0] == "torch"
         repeatable = all(is_repeatable(x) or mutates(x) for x in self._made)
-        if fakes and closed and torchs and repeatable and not any(map(_READ.search, sized)):
+        valued = any(getattr(value(x), "constant", None) is not None for x in operands)
+        if fakes and closed and not valued and torchs and repeatable and not any(map(_READ.search, sized)):
             self._seen[key] = _Seen(operands, self._made, nested(self._named, result), fakes)
         self._made = []
 

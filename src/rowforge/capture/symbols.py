@@ -42,7 +42,7 @@ def shared_extents(attempt: Attempt) -> Extents:
 
 def refined(extents: Extents, graph: fx.Graph, inputs: list[fx.Node]) -> Extents | None:
     """Better symbols to trace with again, if the graph shows any."""
-    if all(extent.symbol.startswith("equal") for extent in extents.values()):
+    if all(extent.symbol.startswith("equal") and extent.times == 1 for extent in extents.values()):
         groups = _tied(graph, {inputs[index]: (index, axis) for index, axis in extents})
         if len(set(groups.values())) > len(set(extents.values())):
             return {at: Extent("tied{}_{}".format(*groups[at]), extent.hint) for at, extent in extents.items()}

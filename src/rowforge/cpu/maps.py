@@ -23,11 +23,14 @@ Position = dict[int, tuple[Val, Strip]]  # By axis; axis 0 is the rows.
 def wide_axis(step: Map) -> int | None:
     """The axis along which a reduction goes through a large matrix that all rows share, as an unpacked product does."""
     for view in views(step.value) if step.reduce else ():
-        axes = [axis for axis, stride in enumerate(view.strides) if stride]
-        kept = [axis for axis in axes if step.out.strides[axis]]
-        if not view.buffer.per_row and kept and 4 * math.prod(view.shape[axis] for axis in axes) >= _WIDE_BYTES:
+        kept = [axis for axis, stride in enumerate(view.strides) if stride and step.out.strides[axis]]
+        if not view.buffer.per_row and kept and 4 * _reach(view) >= _WIDE_BYTES:
             return kept[-1] + 1
     return None
+
+
+def _reach(view: View) -> int:
+    return math.prod(extent for extent, stride in zip(view.shape, view.strides, strict=True) if stride)
 
 
 def coalesce(step: Map) -> Map:
@@ -58,8 +61,13 @@ class MapEmitter:
         self.wide = wide_axis(step)
         kept = [axis for axis in (0, *self.extents) if axis not in self.folded]
         self.unroll = self._tile(kept) if step.reduce else {}
-        # A large matrix is read once, while the rows, which are in cache, go round.
-        self.kept = sorted(kept, key=lambda axis: (axis != self.wide, axis == self.axis))
+        # A large matrix is read once, while the rows go round, unless each of those is a large matrix too.
+        turned = self.axis not in self.folded and any(
+            view.buffer.per_row and strides(view)[self.axis] and 16 * _reach(view) > _WIDE_BYTES
+            for view in views(step.value)
+        )
+        first = 0 if turned else self.wide
+        self.kept = sorted(kept, key=lambda axis: (axis != first, axis == self.axis))
 
     def emit(self) -> None:
         self._nest(self.kept, {}, self._reduce if self.step.reduce else self._assign)

@@ -40,8 +40,13 @@ def simplify(graph: fx.Graph, after_pass: AfterPass = lambda _: None) -> fx.Grap
     return graph
 
 
-def optimize(graph: fx.Graph, after_pass: AfterPass = lambda _: None, *, live: bool = False) -> fx.Graph:
-    """Returns a copy of a simplified graph that suits the CPU's native code. `live` weights change between calls."""
+def optimize(
+    graph: fx.Graph, after_pass: AfterPass = lambda _: None, *, live: bool = False, merge: bool = True
+) -> fx.Graph:
+    """Returns a copy of a simplified graph that suits the CPU's native code.
+
+    `live` weights change between calls. Without `merge`, siblings stay apart and the batch stays as it is.
+    """
     elsewhere = any(is_tensor(node) and not value(node).is_cpu for node in graph.nodes)
     if elsewhere or depends_on_layout(graph) or any(map(mutates, graph.nodes)):
         return graph
@@ -57,6 +62,8 @@ def optimize(graph: fx.Graph, after_pass: AfterPass = lambda _: None, *, live: b
     settle()
     compute_only_what_is_used(graph, constant)
     settle()
+    if not merge:
+        return graph
     if merge_products(graph, fixed):
         after_pass(graph)
     while merge_pointwise(graph, fixed):

@@ -98,7 +98,7 @@ def _operands(node: fx.Node, fixed: Fixed) -> list[fx.Node] | None:
     shape = sizes(node)
     if has_effect(node) or not is_static(shape[2:]) or 0 in shape:
         return None
-    if family(node) in (aten.expand, aten.full) or not all(map(is_tensor, node.all_input_nodes)):
+    if family(node) in (aten.expand, aten.full, aten.bmm) or not all(map(is_tensor, node.all_input_nodes)):
         return None
     if not (carried := carried_axes(node)):
         return None

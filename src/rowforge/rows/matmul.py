@@ -7,7 +7,7 @@ from rowforge.rows.ir import View
 
 _LANES = 8  # Typically. It only steers choices between layouts.
 _FEWEST_LANES = 4
-_WORTH_PACKING = 64  # Columns. With fewer, gathering a turned source takes too much of a packed product's time.
+_WORTH_PACKING = 256  # Columns. With fewer, gathering a turned source takes too much of a packed product's time.
 
 
 def dots(left: Value, right: Value) -> Value:
