@@ -1,5 +1,6 @@
 """Kernels for small products, in which a program takes one index of the batch: V X Xᵀ, and W X."""
 
+import math
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 
@@ -16,9 +17,6 @@ from rowforge.gpu.kernels import Generated
 aten = torch.ops.aten
 
 _STEP, _WARPS, _STAGES = 64, 4, 3
-_SHORT = _STEP, _STAGES
-_LONG = _STEP, _STAGES
-_MIX_STEP = 64
 _LARGEST_MIX = 256, 64, 256  # Rows of the result, depth and width. A deeper one is bound by arithmetic.
 
 
@@ -59,8 +57,8 @@ def mix(node: fx.Node, is_stored: Callable[[fx.Node], bool]) -> Generated:
     deep, wide = _lanes(depth), _lanes(width)
     features = writer.axis(width, wide, True)
     whole = writer.tile(x, (writer.batch, writer.axis(depth, deep, False), features), (deep, wide))
-    for start in range(0, rows, _MIX_STEP):
-        count = min(_MIX_STEP, rows - start)
+    for start in range(0, rows, _STEP):
+        count = min(_STEP, rows - start)
         down = writer.axis(count, tall := _lanes(count), False) + start
         part = writer.tile(weight, (down, writer.axis(depth, deep, True)), (tall, deep))
         writer.store("out0", flatten((writer.batch, down, features), sizes(node)), f"tl.dot({part}, {whole})")
@@ -75,7 +73,7 @@ def gram(node: fx.Node, is_stored: Callable[[fx.Node], bool]) -> Generated:
     if family(x) is aten.cat and arguments(x)["dim"] % 3 == 1 and not is_stored(x):
         edges = [0, *accumulate(sizes(part)[1] for part in arguments(x)["tensors"])]
     tall, wide, batch = _lanes(rank), _lanes(width), writer.batch
-    step, stages = _LONG if count > 512 else _SHORT
+    step = _STEP // 2 if math.gcd(_STEP, *edges) == _STEP // 2 else _STEP  # So that no step is half empty.
     ranks, features = writer.axis(rank, tall, False), writer.axis(width, wide, True)
     writer.line(f"total = tl.zeros([{tall}, {wide}], tl.float32)")
     for second in (False, True):
@@ -91,4 +89,4 @@ def gram(node: fx.Node, is_stored: Callable[[fx.Node], bool]) -> Generated:
                     writer.store("out0", flatten((batch, ranks, along), sizes(node)), product)
                 else:
                     writer.line(f"total = tl.dot({writer.tile(v, (batch, ranks, along), (tall, step))}, {part}, total)")
-    return Generated("gram", [node], writer, 1, 1, _WARPS, stages)
+    return Generated("gram", [node], writer, 1, 1, _WARPS, _STAGES)

@@ -36,8 +36,9 @@ def search(
     best = tl.full([block, step], float("inf"), tl.float32)
     place = tl.zeros([block, step], tl.int32)
     for first in range(0, length, step):
-        # Past the end, the last code stands in, and so can only tie with itself.
-        code = tl.minimum(share * length + first + lane, codes - 1)
+        code = share * length + first + lane
+        if shares * length > codes:  # The last code stands in for those past the end, and can only tie with itself.
+            code = tl.minimum(code, codes - 1)
         at = code[:, None] * depth + k
         tile = tl.load(high + at, mask=k < depth, other=0).T
         # Three TF32 products together are as accurate as one in float32.

@@ -60,6 +60,7 @@ def stage(graph: fx.Graph, device: torch.device, *, pack: bool = True, fp8: bool
     for kernel in fusion.kernels:
         kernel.load(device)
 
+    torch.cuda.empty_cache()  # Or weights would settle in the large blocks that the check has left, and keep them.
     staged = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:

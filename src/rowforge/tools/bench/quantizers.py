@@ -1,5 +1,6 @@
 """The peers' own ways to int8 and FP8, each with its default recipe."""
 
+import copy
 from collections.abc import Iterable
 from pathlib import Path
 from types import SimpleNamespace
@@ -58,16 +59,16 @@ class Float8(nn.Module):
         super().__init__()
         from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
+        self.model = copy.deepcopy(job.model)
         with _LinearWeights() as found:
-            job.model(*job.inputs)
-        for module in job.model.modules():
+            self.model(*job.inputs)
+        for module in self.model.modules():
             for name, weight in list(module.named_parameters(recurse=False)):
                 if id(weight) in found.ids and all(n >= _SMALLEST_FP8 and not n % _FP8_ALIGNED for n in weight.shape):
                     layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
                     layer.weight = nn.Parameter(weight.bfloat16(), requires_grad=False)
                     quantize_(layer, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
                     setattr(module, name, layer.weight)
-        self.model = job.model
 
     def forward(self, *inputs: Any) -> Any:
         with _AsAutocastWould():

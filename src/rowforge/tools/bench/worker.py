@@ -52,6 +52,7 @@ class Worker:
             trial = self._trial = self._trial or Trial.of(self._case)
         except RowforgeError as error:
             return error
+        torch.cuda.empty_cache()  # The float64 run's memory, for the other contenders.
         self._device, self._rotation = trial.device, trial.rotation
         return trial.facts
 
