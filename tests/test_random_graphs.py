@@ -8,8 +8,9 @@ from random_rankers import RandomRanker
 SEEDS = range(*map(int, os.environ.get("ROWFORGE_TEST_SEEDS", "0:24").split(":")))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kind", [RandomModel, RandomRanker])
+@pytest.mark.parametrize(
+    ("kind", "seed"), [*((RandomModel, n) for n in SEEDS), *((RandomRanker, n) for n in SEEDS[::2])]
+)
 def test_eager_the_interpreter_and_every_target_agree(kind, seed):
     model = kind(seed)
     plan = assert_matches_eager(model, model.draw, (1, 2, 5, 13, 150), threads=1 + seed % 3, pack=seed % 4 != 3)

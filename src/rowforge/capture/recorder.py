@@ -162,7 +162,7 @@ class Recorder:
         operands = nested(self.operand, (args, kwargs))
         # Choosing a convolution's kernel compares its sizes, which would split the model into variants for nothing.
         with unguarded(self.mode) if op is aten.convolution.default else nullcontext():
-            result = _pieces(self._blank, op, args) or op(*args, **kwargs)
+            result: Any = _pieces(self._blank, op, args) or op(*args, **kwargs)
         if isinstance(result, torch.SymFloat | torch.SymBool):
             self.refuse(op)
         counted = op is aten._local_scalar_dense.default and isinstance(result, torch.SymInt)

@@ -225,8 +225,8 @@ def _from_start(node: fx.Node) -> tuple[Any, ...]:
     """The arguments, but for where a piece starts, which changes no size."""
     if node.target not in (torch.ops.aten.slice.Tensor, torch.ops.aten.select.int) or len(node.args) < 3:
         return node.args
-    x: Any
-    x, axis, *bounds = node.args
+    args: Any = node.args
+    x, axis, *bounds = args
     if not is_static(terms := [*bounds, sizes(x)[axis]]):
         return node.args
     start, *rest, extent = terms

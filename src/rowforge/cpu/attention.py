@@ -126,9 +126,9 @@ class AttentionEmitter:
         totals = [code.variable(self._zero()) for _ in range(across)]
         with code.loop(0, keys) as key:
             fetch_next(key)
-            line = self.scores + key * self.across
-            weights = [exp_of_negative(x - base) for x, base in zip(self._load(line, across), bases, strict=True)]
-            self._store(line, weights)
+            scores = self.scores + key * self.across
+            weights = [exp_of_negative(x - base) for x, base in zip(self._load(scores, across), bases, strict=True)]
+            self._store(scores, weights)
             for total, weight in zip(totals, weights, strict=True):
                 total.set(total.get() + weight)
         self._fade_into(total_at, fades, totals)

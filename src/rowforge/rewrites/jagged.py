@@ -26,9 +26,10 @@ def read_pieces_in_place(site: Site, table: Any, ids: Any, offsets: Any, weights
     matrix, axis, line = arguments(offsets).values()
     if (axis % 2, line) != (0, key) or _counted(matrix) is not lengths:
         return None
-    if weights and (not (weighted := _piece(weights)) or weighted[1:] != piece[1:]):
-        return None
-    weights = weights and weighted[0]
+    if weights:
+        if not (weighted := _piece(weights)) or weighted[1:] != piece[1:]:
+            return None
+        weights = weighted[0]
     given = lengths.all_input_nodes[0] if family(lengths) is aten.reshape else lengths
     spans = site.call(aten.select.int, site.call(jagged.spans, given, sizes(lengths)[0], flat, weights), 0, key)
     return site.call(ops.bag, table, flat, spans, weights, mode, padding, ops.WITHIN)

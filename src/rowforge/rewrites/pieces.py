@@ -156,6 +156,7 @@ def _source_axes(node: fx.Node, axis: int) -> dict[fx.Node, int] | None:
 def _narrowed(site: Site, piece: Piece, axes: dict[fx.Node, int]) -> fx.Node:
     node = site.node
     cut = {x: piece._replace(source=x, axis=at).cut(site) for x, at in axes.items()}
+    args: Any
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: cut.get(x, x))
     if family(node) in (aten.reshape, aten.expand):
         args = args[0], [piece.stop - piece.start if at == piece.axis else n for at, n in enumerate(args[1])]

@@ -48,7 +48,7 @@ def merge_products(graph: fx.Graph, fixed: Fixed) -> bool:
 def merge_pointwise(graph: fx.Graph, fixed: Fixed) -> bool:
     """f(x[:, :a], y[:, :a]) and f(x[:, a:b], y[:, a:b]) are slices of one f."""
     waiting: dict[Any, list[fx.Node]] = {}  # Runs, by what the next member has to be.
-    runs = []
+    runs: list[list[fx.Node]] = []
     for node in graph.nodes:
         if keys := _keys(node, fixed):
             if (run := waiting.pop(keys[0], None)) is None:
