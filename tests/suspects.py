@@ -3,9 +3,11 @@
 import os
 import signal
 import time
+from functools import wraps
 from pathlib import Path
 
 import torch
+from functorch.compile import make_boxed_func
 
 from rowforge.rewrites.rule import REWRITES, Fidelity, Rewrite
 from rowforge.tools.faults.backends import Backend
@@ -93,6 +95,16 @@ def contracting(module, _):
             node.update_arg(1, module.graph.call_function(torch.neg, (node.args[1],)))
     module.recompile()
     return module
+
+
+def boxed(module, _):
+    return make_boxed_func(module)
+
+
+def wrapped(module, inputs):
+    """As Inductor's own entry point does, it takes its arguments apart and keeps the mark of the boxed function."""
+    inner = boxed(module, inputs)
+    return wraps(inner)(lambda *arguments: inner(list(arguments)))
 
 
 def random_and_wrong(module, inputs):

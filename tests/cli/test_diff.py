@@ -5,6 +5,8 @@ import pytest
 from commands import answer, dump, invoke, refusal
 from printing import written
 
+from rowforge.tools.diff import align
+
 ARGUMENTS = 'x: "f32[8, 16]", y: "f32[8, 16]", w: "f32[16, 4]"'
 BODY = ["a = x.relu()", "b = y.softmax(1)", "c = a - b", "d = c @ w", "return (d, a)"]
 
@@ -101,3 +103,13 @@ def test_two_files_and_a_choice_of_graphs(tmp_path):
 
 def test_a_built_in_model_is_the_same_as_itself():
     assert answer("diff", "dcn", "dcn", "--preset", "small")["same"]
+
+
+def test_a_graph_longer_than_the_window_keeps_its_changes_few(monkeypatch):
+    monkeypatch.setattr(align, "_WINDOW", 40)
+    ops = random.Random(0).choices(["sin", "cos", "tanh"], k=300)
+    edited = ["exp" if at % 50 == 7 else op for at, op in enumerate(ops)]
+    edited.insert(120, "relu")
+    text = "".join(written(ARGUMENTS, *(f"x = x.{op}()" for op in chain), "return (x,)") for chain in (ops, edited))
+    kinds = sorted(change["kind"] for change in answer("diff", "-", stdin=text, status=1)["changes"])
+    assert kinds == ["added", *["changed"] * 6]

@@ -4,12 +4,13 @@ from suspects import DUMP
 
 import rowforge.api
 from rowforge.core.errors import CheckFailed
-from rowforge.tools import run
+from rowforge.tools import run, timing
 
 
 @pytest.fixture(autouse=True)
 def short_turns(monkeypatch):
     monkeypatch.setattr(run, "_TURN_S", 0)
+    monkeypatch.setattr(timing, "_MOST_DRAWS", 16)
 
 
 def test_a_built_in_model_passes_with_no_fallback():
@@ -130,3 +131,14 @@ def test_a_fault_is_named_with_its_lines():
 )
 def test_a_back_end_that_cannot_be_used_is_refused(arguments, words):
     assert words in refusal("run", "-", "--backend", *arguments, stdin=dump())
+
+
+@pytest.mark.parametrize("backend", ["suspects:boxed", "suspects:wrapped"])
+def test_either_calling_convention_works(backend):
+    assert answer("run", "-", "--backend", backend, stdin=dump(rows=4096))["passed"]
+
+
+@pytest.mark.parametrize("backend", ["rowforge", "eager"])
+def test_a_graph_that_eager_fails_on_is_bad_input(backend):
+    text = 'def forward(self, x: "i64[4096, 64]"):\n    y = torch.ops.aten.floor_divide.default(x, x)\n    return (y,)'
+    assert "Eager PyTorch fails" in refusal("run", "-", "--backend", backend, stdin=text)

@@ -93,5 +93,6 @@ def _change(change: "Change") -> str:
     sides = [(letter, item) for letter, item in (("A", change.old), ("B", change.new)) if item]
     places = " ".join(f"{letter}:{item.line}" for letter, item in sides if item.line)
     item = sides[0][1]
-    what = item.op if item.op == "outputs" else f"{item.name} = {item.op}"
+    same_op = all(other.op == item.op for _, other in sides)
+    what = item.op if item.op == "outputs" else f"{item.name} = {item.op}" if same_op else item.name
     return f"{_MARKS[change.kind]} {places:<13} {what}: {'; '.join(change.details) or item.type}"

@@ -1,6 +1,7 @@
 """Compiles a source with rowforge, checks it against PyTorch, and times both."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
@@ -8,7 +9,8 @@ from typing import Any
 
 import torch
 
-from rowforge.core.errors import CheckFailed
+from rowforge.core.accuracy import run_apart
+from rowforge.core.errors import BadInput, CheckFailed
 from rowforge.tools.precision import Task
 from rowforge.tools.sources import Inputs, Source, Workload
 from rowforge.tools.timing import Callers, Timing, Turn, checked_part, rotation, synchronized
@@ -62,6 +64,14 @@ def timed_as(backend: str) -> str:
     return "backend" if backend == "eager" else backend
 
 
+@contextmanager
+def running_eagerly() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # PyTorch rejects bad operands with errors of every kind.
+        raise BadInput(f"Eager PyTorch fails on these inputs, so there is nothing to check: {error}") from error
+
+
 def compile_workload(workload: Workload, inputs: Inputs, options: Options) -> Any:
     return _compile(Task.of(workload, options.precision), inputs, options)
 
@@ -81,6 +91,10 @@ def run(source: Source, workload: Workload, options: Options, progress: Callable
         fast = _compile(task, inputs[0], options)
     except CheckFailed as failure:
         return replace(outcome, reason=str(failure))
+    except Exception:
+        with running_eagerly():
+            run_apart(task.model, inputs[0])
+        raise
     compile_s, plan = perf_counter() - start, fast.explain()
     progress("Checking")
     verdict = task.reference(checked_part(inputs)).judge(fast)

@@ -10,11 +10,21 @@ from rowforge.readers import Graph, Operand, annotations
 from rowforge.readers.draw import stand_in
 from rowforge.readers.graph import on_device
 
+
+def is_boxed(function: object) -> bool:
+    """Whether a compiled graph takes its arguments in one list. Wrappers that take them apart copy the mark too."""
+    if not (callable(function) and getattr(function, "_boxed_call", False)):
+        return False
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    return all(parameter.kind is not parameter.VAR_POSITIONAL for parameter in parameters)
+
+
 _SCRIPT = '''\
 """A PyTorch graph, written out by rowforge. It runs eagerly, unless it is given a --backend to compare with."""
 
 {notes}
 import argparse
+import inspect
 import pkgutil
 import random
 import sys
@@ -46,6 +56,8 @@ def describe(value):
     return f"{{value.dtype}} {{list(value.shape)}}" if isinstance(value, torch.Tensor) else repr(value)
 
 
+{is_boxed}
+
 def compare(backend):
     if ":" in backend:
         sys.path.append("")
@@ -57,8 +69,7 @@ def compare(backend):
         results = []
         for function in (compiled, Model()):
             torch.manual_seed(0)
-            boxed = getattr(function, "_boxed_call", False)
-            results.append(function(arguments(seed)) if boxed else function(*arguments(seed)))
+            results.append(function(arguments(seed)) if is_boxed(function) else function(*arguments(seed)))
         torch.testing.assert_close(*results, equal_nan=True)
     print(f"{{backend}} agrees with eager PyTorch")
 
@@ -85,6 +96,7 @@ def script(graph: Graph) -> str:
         notes="".join(comments),
         device=str(graph.device),
         forward=textwrap.indent(_forward(graph.traced, [x.name for x in graph.operands], graph.device), "    "),
+        is_boxed=inspect.getsource(is_boxed),
         stand_in=inspect.getsource(stand_in),
         operands="\n".join(f"    {_entry(operand)} = {_value(operand)}" for operand in tensors),
         values=", ".join(_entry(x) if isinstance(x.example, Tensor) else repr(x.example) for x in graph.operands),

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from torch import fx
 
 Label = Callable[[fx.Node], Hashable]
-_THOROUGH = 3000  # The best match takes quadratic time. Past this many nodes, only rare labels anchor one.
+_WINDOW = 1500  # Matching takes quadratic time, so it looks only this many nodes ahead.
 
 
 def canonical(graph: fx.Graph) -> list[fx.Node]:
@@ -45,11 +45,23 @@ def _match(
     pairs.update(zip(old[:head] + old[len(a) - tail :], new[:head] + new[len(b) - tail :], strict=True))
     here, there = slice(head, len(a) - tail), slice(head, len(b) - tail)
     old, new, a, b = old[here], new[there], a[here], b[there]
-    for kind, i, i_end, j, j_end in SequenceMatcher(None, a, b, autojunk=len(b) > _THOROUGH).get_opcodes():
+    for kind, i, i_end, j, j_end in _edits(a, b):
         if kind == "equal":
             pairs.update(zip(old[i:i_end], new[j:j_end], strict=True))
         elif kind == "replace":
             yield old[i:i_end], new[j:j_end]
+
+
+def _edits(a: list[Hashable], b: list[Hashable]) -> Iterator[tuple[str, int, int, int, int]]:
+    i = j = 0
+    while i < len(a) and j < len(b):
+        edits = SequenceMatcher(None, a[i : i + _WINDOW], b[j : j + _WINDOW], autojunk=False).get_opcodes()
+        if max(len(a) - i, len(b) - j) > _WINDOW:  # Near its end, a window's matches are a matter of chance.
+            edits = [edit for edit in edits if min(edit[1], edit[3]) < _WINDOW // 2]
+        yield from (
+            (kind, i + start, i + end, j + other, j + other_end) for kind, start, end, other, other_end in edits
+        )
+        i, j = i + edits[-1][2], j + edits[-1][4]
 
 
 def _common(a: list[Hashable], b: list[Hashable]) -> int:

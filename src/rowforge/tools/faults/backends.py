@@ -15,6 +15,7 @@ from rowforge.core.accuracy import Inputs
 from rowforge.core.errors import BadInput, CheckFailed
 from rowforge.tools.precision import Task
 from rowforge.tools.run import Options
+from rowforge.tools.script import is_boxed
 from rowforge.torch_compat import FakeTensorMode
 
 Compiled = Callable[..., Any]
@@ -52,7 +53,7 @@ class Backend:
             return torch.compile(module, backend=self.name, fullgraph=True, dynamic=False)
         FakeTensorProp(module, FakeTensorMode(allow_non_fake_inputs=True)).propagate(*batches[0])
         compiled = function(module, list(batches[0]))
-        return (lambda *values: compiled(list(values))) if getattr(compiled, "_boxed_call", False) else compiled
+        return (lambda *values: compiled(list(values))) if is_boxed(compiled) else compiled
 
     def compile_model(self, model: fx.GraphModule, batches: Sequence[Inputs]) -> Compiled:
         task = Task(model, self.options.precision, batches if self.options.precision == "int8" else ())

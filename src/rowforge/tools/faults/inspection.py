@@ -37,7 +37,7 @@ def inspect(case: Case, watched: Sequence[str], results: list[list[Any]], bound:
     found, returned = Inspection(), [node.name for node in outputs(case.graph)]
     for batch, values in enumerate(results):
         if len(values) != len(returned) + len(watched):
-            message = f"is one of {len(values) - len(watched)} outputs, where PyTorch gives {len(returned)}"
+            message = f"comes among {len(values)} outputs, where the graph has {len(returned) + len(watched)}"
             found.wrong = [Failure("wrong", message, batch, returned[-1], math.inf)]
         else:
             named = list(zip([*returned, *watched], values, strict=True))

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from rowforge.core.accuracy import BOUNDS, Reference, Verdict
-from rowforge.core.errors import BadInput
 from rowforge.core.graph import is_tensor, outputs, value
 from rowforge.tools.faults import unsteady
 from rowforge.tools.faults.backends import Backend
@@ -13,6 +12,7 @@ from rowforge.tools.faults.case import Case
 from rowforge.tools.faults.inspection import Inspection, inspect
 from rowforge.tools.faults.trials import Failure, Trials
 from rowforge.tools.machine import available_bytes
+from rowforge.tools.run import running_eagerly
 from rowforge.tools.static import maker
 from rowforge.tools.words import count
 
@@ -42,10 +42,8 @@ class Search:
 
     def check(self, case: Case) -> tuple[Verdict | None, Fault | None]:
         """The accuracy check's verdict, unless the back end gave no result, and any real failure, not yet located."""
-        try:
+        with running_eagerly():
             reference = Reference(case.call, [tuple(x.values()) for x in case.batches], self._precision)
-        except Exception as error:  # PyTorch rejects bad operands with errors of every kind.
-            raise BadInput(f"Eager PyTorch fails on this graph too, so there is nothing to check: {error}") from error
         case = replace(case, batches=[dict(zip(case.batches[0], x, strict=True)) for x in reference.batches])
         # With random numbers the check is likely to fail, and watching these from the start saves a compile.
         drawn = list(filter(unsteady.is_drawn, case.graph.nodes))
