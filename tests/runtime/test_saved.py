@@ -65,6 +65,16 @@ def test_format_1_opens():
     torch.testing.assert_close(loaded(*inputs), torch.tensor(stored["scores"]))
 
 
+def test_format_2_opens():
+    """It is in int8 and has shared inputs of each kind. The scores are the original model's, in float32."""
+    loaded = rowforge.load(Path(__file__).with_name("format-2.rowforge"))
+    stored = loaded.features
+    scores = loaded.grouped(*map(torch.tensor, stored["arguments"]))
+    torch.testing.assert_close(scores, torch.tensor(stored["scores"]), atol=0.05, rtol=0)
+    assert loaded.precision == "int8" and "Done once a request" in str(loaded.explain())
+    assert {line.step for line in loaded.explain().steps if "int8" in line.detail} >= {"lookup", "product"}
+
+
 def replacing(old, new):
     def change(metadata, weights):
         assert old in metadata["model"]

@@ -48,6 +48,7 @@ class CompiledModel:
         self._requests = captured.shared and Requests(captured.shared, captured.structure.labels)
         if self._requests:
             fixed = {name: x for name, x in captured.weights.items() if name not in captured.state}
+            graphs = [optimize(graph, merge=False) for graph in graphs]
             graphs = [simplify(share_requests(graph, self._requests.shared, fixed)) for graph in graphs]
             sizes = list(map(self._requests.sizes, sizes))
         self._sharing_notes = [savings(graphs[0])] if self._requests else []
