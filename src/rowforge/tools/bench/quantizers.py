@@ -29,10 +29,14 @@ def int8_module(job: Job, flat: Flat) -> nn.Module:
 
     recipe = x86.get_default_x86_inductor_quantization_config(reduce_range=_saturates())
     quantizer = x86.X86InductorQuantizer().set_global(recipe)
-    observed = prepare_pt2e(torch.export.export(flat, flat.example).module(), quantizer)
+    # torchao 0.17 finds no linear layer in a graph that wasn't exported strictly.
+    observed = prepare_pt2e(torch.export.export(flat, flat.example, strict=True).module(), quantizer)
     for batch in job.task.calibration:
         observed(*tensors_of(batch))
-    return convert_pt2e(observed)
+    quantized = convert_pt2e(observed)
+    if not any("dequantize_per_channel" in str(node.target) for node in quantized.graph.nodes):
+        raise RuntimeError("its quantizer left every weight in float32")
+    return quantized
 
 
 def int8_onnx(path: Path, calibration: Iterable[dict[str, Any]]) -> Path:
