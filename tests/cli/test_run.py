@@ -142,3 +142,9 @@ def test_either_calling_convention_works(backend):
 def test_a_graph_that_eager_fails_on_is_bad_input(backend):
     text = 'def forward(self, x: "i64[4096, 64]"):\n    y = torch.ops.aten.floor_divide.default(x, x)\n    return (y,)'
     assert "Eager PyTorch fails" in refusal("run", "-", "--backend", backend, stdin=text)
+
+
+def test_other_random_numbers_pass_with_the_error_that_is_left():
+    text = dump(last="add.Tensor(addmm, torch.ops.aten.rand_like.default(addmm))")
+    outcome = answer("run", "-", "--backend", "suspects:other_numbers", stdin=text)
+    assert outcome["excuses"] == ["random numbers"] and outcome["error"] < 1e-6

@@ -146,7 +146,8 @@ def _traced(call: Callable[..., Any], inputs: Sequence[Inputs], plan: Plan, devi
     on_gpu = device.type == "cuda"
     if not (on_gpu or plan.fallback_ops):
         return []
-    with torch.profiler.profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as trace:
+    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity], acc_events=True) as trace:
         for at in range(_TRACED_CALLS):
             call(*inputs[at % len(inputs)])
     micros: Counter[str] = Counter()
@@ -156,6 +157,11 @@ def _traced(call: Callable[..., Any], inputs: Sequence[Inputs], plan: Plan, devi
             micros[event.name] += spent
             times[event.name] += 1
     return [
-        Layer(name[:80], "", f"{round(times[name] / _TRACED_CALLS)} a call", spent / _TRACED_CALLS / 1e3)
+        Layer(
+            name.removeprefix("void ")[:48],
+            "",
+            f"{round(times[name] / _TRACED_CALLS)} a call",
+            spent / _TRACED_CALLS / 1e3,
+        )
         for name, spent in micros.most_common()
     ]

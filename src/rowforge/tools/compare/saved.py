@@ -35,7 +35,7 @@ def read(path: Path) -> Saved:
         raise BadInput(f"{path}: saved results may hold at most {_MOST_BYTES >> 20} MiB.")
     try:
         return parse(json.loads(data))
-    except (ValueError, RecursionError) as error:
+    except (ValueError, OverflowError, RecursionError) as error:
         problem = f"{error}"
     except KeyError as error:
         problem = f"it has no field {error}"
@@ -55,10 +55,10 @@ def parse(whole: dict[str, Any]) -> Saved:
 def _title(case: dict[str, Any]) -> str:
     parts = [
         os.path.normpath(case["source"]),
-        case["batch"] and f"batch {case['batch']}",
-        count(case["threads"], "thread"),
+        case["batch"] and f"batch {int(case['batch'])}",
+        count(int(case["threads"]), "thread"),
     ]
-    parts += [case["callers"] > 1 and f"{case['callers']} callers"]
+    parts += [case["callers"] > 1 and f"{int(case['callers'])} callers"]
     usual = {"preset": "dump", "device": "cpu", "precision": "exact"}
     return ", ".join(
         filter(None, [*parts, *(case.get(key) for key, default in usual.items() if case.get(key) != default)])

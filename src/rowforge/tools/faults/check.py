@@ -15,6 +15,7 @@ from rowforge.tools.sources import Source, Workload
 from rowforge.tools.timing import checked_part, rotation
 
 _MOST_TIMED = 256  # Sets of inputs, which go to the other process in a file.
+_MOST_NOTES = 5
 
 
 def check(source: Source, backend: Backend, timeout_s: float, progress: Callable[[str], None]) -> Outcome:
@@ -39,6 +40,10 @@ def check(source: Source, backend: Backend, timeout_s: float, progress: Callable
             return replace(outcome, reason=reason, fault=Finding.of(fault))
     if backend.is_ours and not (search.excuses and outcome.compile_s):  # What `compile` refuses hasn't passed.
         return replace(outcome, excuses=search.excuses)
+    if search.excuses:  # Against other draws and other sides of ties, the check's own figures mean nothing.
+        left = search.latest
+        notes = [*outcome.notes, *list(left.notes.values())[:_MOST_NOTES]]
+        outcome = replace(outcome, error=left.error, eager_error=left.noise, notes=notes)
     return replace(outcome, passed=not search.blind, reason=search.blind, excuses=search.excuses)
 
 

@@ -30,6 +30,9 @@ class Inspection:
     wrong: list[Failure] = field(default_factory=list)  # In the order of the graph.
     excused: dict[str, str] = field(default_factory=dict)  # By node: "random numbers" or "near-ties".
     swamped: set[str] = field(default_factory=set)  # Values that differ, but that rounding alone would ruin.
+    error: float = 0.0  # The worst that is left, as a share of a value's largest element.
+    noise: float = 0.0  # The worst that rounding explains.
+    notes: dict[str, str] = field(default_factory=dict)
 
 
 def inspect(case: Case, watched: Sequence[str], results: list[list[Any]], bound: float = 0) -> Inspection:
@@ -88,6 +91,11 @@ class _Call:
         reached = (ours == self.eager[node.name]) | unsteady.within_reach(node, ours, self.exact, self._doubt)
         if (ours != self.exact[node.name]).any() or (ours != self.eager[node.name]).any():
             found.excused[node.name] = "near-ties"
+            ours_off, eager_off = (int((x != self.exact[node.name]).sum()) for x in (ours, self.eager[node.name]))
+            found.notes[node.name] = (
+                f"At near-ties, {node.name} differs from the float64 run in {ours_off:,} of {ours.numel():,} places, "
+                f"and PyTorch's own in {eager_off:,}."
+            )
         missed = int((~reached).sum())
         return f"differs in {missed:,} of {ours.numel():,} places, where there is no near-tie" if missed else ""
 
@@ -102,6 +110,7 @@ class _Call:
         error, noise = float((ours - exact).abs()[differs].max()) / scale, float(self._noise(key).max()) / scale
         if not math.isfinite(error):
             return math.inf, "and PyTorch's differ in which values are finite"
+        found.error, found.noise = max(found.error, error), max(found.noise, noise)
         allowed = max(MULTIPLE * noise + FLOOR, self.bound)
         if allowed > _SWAMPED:
             found.swamped.add(name)

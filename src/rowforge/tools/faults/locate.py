@@ -34,6 +34,7 @@ class Search:
     differs: bool = False  # Whether the accuracy check failed.
     blind: str = ""  # Why the check would show nothing even of eager itself, if so.
     best: Fault | None = None  # The smallest failing case so far.
+    latest: Inspection = field(default_factory=Inspection)
 
     @property
     def excuses(self) -> list[str]:
@@ -139,7 +140,7 @@ class Search:
         return [x.name for x in case.graph.nodes if x.name in names and x.op == "call_function" and is_tensor(x)]
 
     def _inspect(self, case: Case, watched: list[str], results: list[list[object]]) -> Inspection:
-        found = inspect(case, watched, results, BOUNDS.get(self._precision, (0.0,))[0])
+        self.latest = found = inspect(case, watched, results, BOUNDS.get(self._precision, (0.0,))[0])
         self.steady |= found.excused
         if found.swamped & {node.name for node in outputs(case.graph)}:
             self.blind = self.blind or "PyTorch's own rounding errors are as large as the result"
