@@ -25,11 +25,10 @@ def optimize(source: Any, machine: Any) -> Any:
     module = binding.parse_assembly(str(source))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    # The emitters have vectorized and unrolled already.
-    options = binding.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-    passes = binding.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    passes = binding.create_new_module_pass_manager()  # The emitters have done the rest of what O2 would do.
+    for name in ("sroa", "simplify_cfg", "loop_rotate", "instruction_combine", "simplify_cfg"):
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
     return module
 
 
