@@ -11,6 +11,13 @@ def test_a_gain_goes_into_the_weight(gpu):
     assert gpu.matches_eager(model, rows(16)).explain().steps[0].detail == "cast"
 
 
+def test_a_gain_stays_ahead_of_a_cast_to_integers(gpu):
+    model = gpu.model(
+        lambda w, x: F.linear((x * (w[0] * 9)).to(torch.int8).bfloat16(), w[1].bfloat16()), (16,), (8, 16)
+    )
+    assert "mul" in gpu.matches_eager(model, rows(16)).explain().steps[0].detail
+
+
 def test_odd_parts_go_last(gpu):
     def model(w, x, y, z):
         return F.linear(torch.cat([torch.cat([x, y.sin()], 1), z.cos()], 1), w[0], w[1])

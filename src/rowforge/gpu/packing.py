@@ -9,7 +9,7 @@ from torch import fx
 
 from rowforge.core.graph import arguments, family, is_static, sizes, value
 from rowforge.core.layouts import is_pinned
-from rowforge.gpu.rewrites import is_cast
+from rowforge.gpu.rewrites import only_rounds
 from rowforge.rewrites.rule import Site, replace
 from rowforge.rewrites.shapes import cast, shape_of
 
@@ -31,7 +31,7 @@ def _layer(site: Site) -> tuple[Any, Any, Any] | None:
 def _beneath_casts(x: Any) -> fx.Node | None:
     """What `x` is a cast or a reshape of, with the same last axis, if nothing else uses any of them."""
     while len(x.users) == 1:
-        if not is_cast(x) and (family(x) is not aten.reshape or sizes(x.args[0])[-1:] != sizes(x)[-1:]):
+        if not only_rounds(x) and (family(x) is not aten.reshape or sizes(x.args[0])[-1:] != sizes(x)[-1:]):
             return x
         x = x.args[0]
     return None
@@ -52,7 +52,7 @@ def gain_into_weight(site: Site) -> fx.Node | None:
     rest, gain = sorted(product.all_input_nodes, key=site.fixed.__contains__)
     if gain not in site.fixed or sizes(gain) != sizes(x)[-1:] or sizes(rest) != sizes(product):
         return None
-    unrounded = cast(site, weight.args[0] if is_cast(weight) else weight, torch.float32)
+    unrounded = cast(site, weight.args[0] if only_rounds(weight) else weight, torch.float32)
     weight = cast(site, site.call(aten.mul.Tensor, unrounded, gain), torch.bfloat16)
     return site.call(aten.linear.default, _in_place_of(site, x, rest), weight, bias)
 

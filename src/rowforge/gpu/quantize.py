@@ -8,7 +8,7 @@ from torch import fx
 from rowforge.core.axes import reduced_axes
 from rowforge.core.graph import arguments, family, is_static, sizes, value
 from rowforge.gpu import ops
-from rowforge.gpu.rewrites import is_cast
+from rowforge.gpu.rewrites import only_rounds
 from rowforge.rewrites.rule import Site
 from rowforge.rewrites.shapes import shape_of
 
@@ -48,7 +48,7 @@ def _bound(site: Site, x: Any) -> fx.Node | None:
 
     A norm of n values gives none above sqrt(n), and typical ones near 1. FP8 spans far more than that.
     """
-    if is_cast(x) or family(x) in _NO_LARGER:
+    if only_rounds(x) or family(x) in _NO_LARGER:
         return _bound(site, x.args[0])
     if family(x) is aten.cat:
         parts = [part for part in x.args[0] if family(part) is not aten.full or part.args[1] != 0]

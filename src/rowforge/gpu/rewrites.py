@@ -78,6 +78,11 @@ def is_cast(node: fx.Node) -> bool:
     return family(node) is aten._to_copy and value(node).device == value(node.all_input_nodes[0]).device
 
 
+def only_rounds(node: fx.Node) -> bool:
+    """A cast to an integer, or to FP8, is a step of the model."""
+    return is_cast(node) and value(node).dtype in FLOATS
+
+
 def _has_short_rows(x: fx.Node) -> bool:
     shape = sizes(x)
     return value(x).dtype in FLOATS and len(shape) > 1 and is_static(shape[1:]) and 0 < shape[-1] <= WIDEST
