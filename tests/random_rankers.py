@@ -28,6 +28,12 @@ def assigned(x, axis, at):
     return y
 
 
+def masked(x):
+    y = x * 2
+    y[x > 0.25] = 0.5
+    return y
+
+
 class RandomRanker(RandomModel):
     def normalized(self, *layers):
         for layer in layers:
@@ -57,6 +63,8 @@ class RandomRanker(RandomModel):
             lambda x, y, _: F.pad(x, (at % 3, 2), value=0.5),
             lambda x, y, _: x.repeat(*counts),
             lambda x, y, _: x.flip(axis),
+            lambda x, y, _: masked(x),
+            lambda x, y, sparse: x[torch.arange(x.shape[0]), sparse[0][:, 0].long() % x.shape[1] - 1].unsqueeze(1),
             lambda x, y, _: assigned(x, axis, at),
             lambda x, y, _: F.glu(torch.cat([x, x.cos()], axis), axis),
         ]

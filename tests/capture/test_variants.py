@@ -96,7 +96,7 @@ def test_a_model_that_changes_itself_is_refused():
 
 
 def test_a_break_is_placed_and_points_to_the_backend(capfd):
-    with pytest.raises(CaptureError, match=r'(?s)test_variants\.py:\d+.*backend="rowforge"'):
+    with pytest.raises(CaptureError, match=r'(?s)test_variants\.py:\d+: .* values in a tensor.*backend="rowforge"'):
         rowforge.compile(Lambda(lambda m, x: x if x.sum() > 0 else -x), (torch.randn(4, 3),))
     assert capfd.readouterr().err == ""
 

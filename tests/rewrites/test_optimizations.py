@@ -125,6 +125,15 @@ def test_ranks_and_counts_treat_ties_and_nan_as_eager_does():
         torch.testing.assert_close(list(fast(x)), list(model(x)), equal_nan=True)
 
 
+def test_indexing_that_stays_within_each_row():
+    def forward(m, x, last):
+        y = x.tanh()
+        y[x[..., 0] > 0] = 2
+        return y[torch.arange(x.shape[0]), last]
+
+    native(Lambda(forward), lambda rows: (torch.randn(rows, 5, 3), torch.randint(-5, 5, (rows,))))
+
+
 def test_a_scatter_checks_its_positions():
     fast = rowforge.compile(
         Lambda(lambda m, x, at: x.scatter(1, at, 2.0)), (torch.randn(3, 4), torch.ones(3, 1).long())

@@ -51,6 +51,8 @@ def capturing() -> Iterator[None]:
             yield
     except Exception as error:  # Tracing runs the user's code, which may raise anything.
         cause = str(error).strip().partition("\n")[0]
+        if "DataDependent" in type(error).__name__:
+            cause = "the Python code there depends on the values in a tensor."
         raise CaptureError(
             f"torch.export can't capture the model as one graph{_place(error)}: {cause}\n"
             'torch.compile(model, backend="rowforge") compiles the pieces on either side of that.'

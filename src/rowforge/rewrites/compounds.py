@@ -125,3 +125,36 @@ def assignment_as_cat(site: Site, x: fx.Node, part: fx.Node, dim: int, *place: A
         return None
     before, after = (site.call(aten.slice.Tensor, x, dim, *span) for span in ((0, start), (stop, extent)))
     return site.call(aten.cat.default, [before, part, after], dim)
+
+
+@optimization(Fidelity.EXACT, aten.index_put.default)
+def masked_assignment_as_where(site: Site, x: fx.Node, indices: list[Any], fill: fx.Node, adds: bool) -> fx.Node | None:
+    """What is left of `x[mask] = 0`."""
+    mask, *others = indices
+    if adds or others or mask is None or value(mask).dtype is not torch.bool or sizes(fill) or not is_simple(sizes(x)):
+        return None
+    if sizes(mask) != sizes(x)[: value(mask).ndim] or value(fill).dtype is not value(x).dtype:
+        return None
+    return site.call(
+        aten.where.self, site.reshape(mask, (*sizes(mask), *[1] * (value(x).ndim - value(mask).ndim))), fill, x
+    )
+
+
+@optimization(Fidelity.EXACT, aten.index.Tensor)
+def own_row_as_gather(site: Site, x: fx.Node, indices: list[Any]) -> fx.Node | None:
+    """`x[arange(len(x)), last]` only looks as if it mixed rows."""
+    if len(indices) != 2 or None in indices or not fits_a_row(sizes(x)):
+        return None
+    (rows, place), (batch, extent, *rest) = indices, sizes(x)
+    counts = family(rows) is aten.arange and [arguments(rows).get(*pair) for pair in (("start", 0), ("step", 1))] == [
+        0,
+        1,
+    ]
+    if not counts or sizes(rows) != (batch,) or sizes(place) != (batch,) or value(place).dtype is not torch.int64:
+        return None
+    wraps = site.call(
+        aten.logical_and.default, site.call(aten.lt.Scalar, place, 0), site.call(aten.ge.Scalar, place, -extent)
+    )
+    place = site.call(aten.where.self, wraps, site.call(aten.add.Tensor, place, extent), place)
+    place = site.call(aten.expand.default, site.reshape(place, (batch, 1, *[1] * len(rest))), [-1, 1, *rest])
+    return site.reshape(site.call(aten.gather.default, x, 1, place), sizes(site.node))

@@ -15,6 +15,7 @@ from rowforge.rewrites.rule import Fixed, Site, is_simple, replace
 aten = torch.ops.aten
 
 _NARROW = 5  # So few outputs are cheaper as plain dot products than as one more vector of a wide product.
+_WIDE = 512  # Past this, reading the input again costs less than cutting the result up.
 
 
 def merge_products(graph: fx.Graph, fixed: Fixed) -> bool:
@@ -22,7 +23,7 @@ def merge_products(graph: fx.Graph, fixed: Fixed) -> bool:
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):
         x, weight, bias = arguments(node).values()
         plain = weight in fixed and (bias is None or (bias in fixed and sizes(bias) == sizes(weight)[:1]))
-        if plain and node not in fixed and value(weight).ndim == 2 and not is_returned(node):
+        if plain and node not in fixed and value(weight).ndim == 2 and _width(node) <= _WIDE and not is_returned(node):
             siblings[x].append(node)
     groups: list[list[fx.Node]] = []
     for nodes in siblings.values():
