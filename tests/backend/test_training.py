@@ -57,7 +57,7 @@ def test_wukong(native_calls):
 
 def test_large_weight_gradients_are_native_and_small_batches_are_left_to_pytorch(monkeypatch, native_calls):
     monkeypatch.setattr(rows, "FEWEST_ROWS", 300)
-    model = nn.Sequential(nn.Linear(330, 321), nn.SiLU(), nn.Linear(321, 3), nn.Softmax(1))
+    model = nn.Sequential(nn.Linear(330, 321), nn.ReLU(), nn.Linear(321, 3), nn.Softmax(1))
     counts = []
     for batch in draws(350, 9, 340, width=330):
         assert_gradients_match(model, [batch, (-batch[0],)])
@@ -66,9 +66,11 @@ def test_large_weight_gradients_are_native_and_small_batches_are_left_to_pytorch
     assert counts == [3, 0, 2]  # Once the batch varies, it is no depth to pack.
 
 
-def test_under_autocast():
-    model = nn.Sequential(nn.Linear(8, 24), nn.LayerNorm(24), nn.GELU(), nn.Linear(24, 3), nn.Softmax(1))
-    assert_gradients_match(model, draws(40, 40), torch.bfloat16)
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_norms_and_activations(autocast):
+    activations = nn.GELU(), nn.SiLU(), nn.LeakyReLU(), nn.Sigmoid(), nn.RMSNorm(24, 1e-6)
+    model = nn.Sequential(nn.Linear(8, 24), nn.LayerNorm(24), *activations, nn.Linear(24, 3), nn.Softmax(1))
+    assert_gradients_match(model, draws(40, 40), autocast)
 
 
 def test_the_loss_follows_eagers_over_200_steps_on_real_ratings(shared):
@@ -160,8 +162,11 @@ def test_freeze_snapshots_only_the_weights_that_are_not_trained(freeze):
     torch.testing.assert_close(fast(x), before if freeze else model(x))
 
 
-def test_running_statistics_are_updated_once_in_frozen_and_trained_norms():
-    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh())
+@pytest.mark.parametrize("trained", [0, 1])
+def test_running_statistics_are_updated_once_in_frozen_and_trained_norms(trained):
+    model = nn.Sequential(
+        nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), *[nn.BatchNorm1d(8)] * trained, nn.Tanh()
+    )
     model[:2].requires_grad_(False)
     twin, fast = copy.deepcopy(model), torch.compile(model, backend=backend)
     for (x,) in draws(9, 9, 12):
@@ -217,3 +222,22 @@ def test_gradients_accumulate_over_calls_that_are_in_flight_together():
         for loss in [run(*batch).sum() for batch in batches]:
             loss.backward()
     torch.testing.assert_close(*([x.grad for x in each.parameters()] for each in (model, twin)))
+
+
+def test_under_distributed_data_parallel_which_cuts_the_graph_into_buckets(tmp_path, monkeypatch, native_calls):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(rows, "FEWEST_ROWS", 6)
+    layers = nn.Sequential(nn.Linear(8, 600), nn.ReLU(), nn.Linear(600, 600), nn.ReLU(), nn.Linear(600, 600), nn.Tanh())
+    layers[0].requires_grad_(False)
+    model = Lambda(lambda m, x: m.layers(x), layers=layers)
+    twin = copy.deepcopy(model)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        fast = torch.compile(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), backend=backend)
+        for batch in draws(9, 9, 5, 7):
+            for run in (fast, twin):
+                run(*batch).square().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(*([x.grad for x in each.parameters()] for each in (model, twin)), atol=1e-4, rtol=1e-4)
+    assert native_calls

@@ -42,7 +42,7 @@ class _Graph:
         for node in list(self.graph.nodes):
             inner, right = self._operands(node, _MATMULS)
             v, x = self._operands(inner, _MATMULS)
-            if x is None or len(inner.users) > 1 or self._transposed(right) is not x or changes(inner):
+            if x is None or len(inner.users) > 1 or self._transposed(right) != x or changes(inner):
                 continue
             dtype = example(node).dtype
             if len(shape(v)) != 3 or shape(v)[0] != shape(x)[0] or not is_static(shape(v)[1:]):

@@ -13,7 +13,18 @@ from torch import fx
 from rowforge.backend.dynamo import Compiled, Piece, ancestors, example, needs_gradient, shape
 from rowforge.backend.inference import ROWS_WORTH_PACKING, Options, compile_graph
 from rowforge.capture.normalize import Parameter, normalize
-from rowforge.core.graph import derived_from, family, has_effect, is_static, is_tensor, is_view, size, sizes, value
+from rowforge.core.graph import (
+    derived_from,
+    family,
+    has_effect,
+    is_static,
+    is_tensor,
+    is_view,
+    size,
+    sizes,
+    value,
+    view_chain,
+)
 from rowforge.torch_compat import is_module_state, outside_tracing, tensors_of, with_aot_autograd
 
 aten = torch.ops.aten
@@ -37,7 +48,13 @@ def with_backward(piece: Piece, options: Options) -> Compiled:
     if not (batches := [at for at, extent in enumerate(given) if extent in heights]):
         return eager
     compiled = _through_aot_autograd(piece, options)
-    return lambda *args: (compiled if max(map(args.__getitem__, batches)) >= FEWEST_ROWS else eager)(*args)
+
+    def run(*args: Any) -> Any:
+        # A size is symbolic when DistributedDataParallel rehearses the call, which AOTAutograd has to see.
+        small = all(isinstance(args[at], int) and args[at] < FEWEST_ROWS for at in batches)
+        return (eager if small else compiled)(*args)
+
+    return run
 
 
 def _heights(graph: fx.Graph) -> set[Any]:
@@ -45,7 +62,8 @@ def _heights(graph: fx.Graph) -> set[Any]:
     layers = [node for node in graph.nodes if family(node) in (F.linear, aten.linear) and needs_gradient(node)]
     flat = all(len(shape(node)) == 2 and example(node).dtype is torch.float32 for node in layers)
     ranks = {x.ndim for x in tensors_of([example(node) for node in graph.nodes if needs_gradient(node)])}
-    return {shape(node)[0] for node in layers} if flat and max(ranks, default=0) <= 3 else set()
+    broken = any(node.target is F.batch_norm and needs_gradient(node) for node in graph.nodes)  # It mixes rows.
+    return {shape(node)[0] for node in layers} if flat and not broken and max(ranks, default=0) <= 3 else set()
 
 
 def _through_aot_autograd(piece: Piece, options: Options) -> Compiled:
@@ -81,18 +99,20 @@ def _compile_pass(module: fx.GraphModule, weights: set[str], options: Options) -
     if body:
         add([x for x in taken if not tail.issuperset(x.users) or not is_tensor(x)], body, crossing, weights)
     for node in filter(tail.__contains__, graph.nodes):
-        if _is_large_product(node):  # Each output's line of the gradient is a row, with a ReLU's zeros to skip.
+        if _has_zeros_to_skip(node):
             add(node.all_input_nodes, [node], [node], [node.all_input_nodes[-1].name])
         else:
             copies[node] = whole.node_copy(node, copies.__getitem__)
     return fx.GraphModule(module, whole).forward
 
 
-def _is_large_product(node: fx.Node) -> bool:
+def _has_zeros_to_skip(node: fx.Node) -> bool:
+    """The gradient of a large weight before a ReLU. Each of the layer's outputs is then a row of the product."""
     if node.target is not aten.mm.default or value(node).dtype is not torch.float32:
         return False
     extents = [extent for x in node.all_input_nodes for extent in sizes(x)]
-    return is_static(extents) and min(extents) >= ROWS_WORTH_PACKING
+    masked = family(view_chain(node.all_input_nodes[0])[-1]) is aten.where
+    return masked and is_static(extents) and min(extents) >= ROWS_WORTH_PACKING
 
 
 def _tail(graph: fx.Graph, weights: set[str]) -> set[fx.Node]:

@@ -9,7 +9,7 @@ from rowforge.backend.inference import Options, Traced
 from rowforge.backend.lookups import can_go_first, is_sparse
 from rowforge.core.graph import is_random, mutates
 from rowforge.devices import gpu_among
-from rowforge.torch_compat import is_module_state, tensors_of, with_inductor
+from rowforge.torch_compat import FakeTensor, is_module_state, tensors_of, with_inductor
 
 
 def for_training(piece: Piece, options: Options) -> Compiled:
@@ -18,6 +18,7 @@ def for_training(piece: Piece, options: Options) -> Compiled:
     gpu, plain = gpu_among(tensors), is_plain(graph)
     if not gpu and not all(x.is_cpu for x in tensors):
         return piece.module.forward
+    bucketed = [at for at, x in enumerate(piece.inputs) if isinstance(x, FakeTensor)]
     ahead: list[tuple[Cut, Compiled]] = []
     # AOTAutograd guards against aliases among arguments that are written, but only in the graph that Dynamo gave it.
     if plain and not any(changes(x) and not is_module_state(x) for x in graph.find_nodes(op="placeholder")):
@@ -37,9 +38,13 @@ def for_training(piece: Piece, options: Options) -> Compiled:
         run = with_inductor(piece.module, piece.inputs)
     else:
         run = rows.with_backward(piece, options)
+    whole = run
     for cut, first in reversed(ahead):
-        run = cut.joined(first, run)
-    return run
+        whole = cut.joined(first, whole)
+    if not ahead or not bucketed:
+        return whole
+    # DistributedDataParallel rehearses each bucket's graph on fake tensors, which only AOTAutograd can take.
+    return lambda *args: run(*piece.inputs) if isinstance(args[bucketed[0]], FakeTensor) else whole(*args)
 
 
 def _frozen_part(piece: Piece, options: Options) -> tuple[Cut, Compiled] | None:
