@@ -28,7 +28,8 @@ def _tables(width: int) -> EmbeddingBagCollection:
 
 
 def _draw(rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    lengths = torch.randint(5, (len(KEYS) * rows,), dtype=torch.int32)
+    """Each key has the same number of ids in every draw, so that peers can compile for fixed sizes."""
+    lengths = torch.cat([(torch.randperm(rows) + key) % 5 for key in range(len(KEYS))]).int()
     return torch.randn(rows, DENSE), torch.randint(IDS, (int(lengths.sum()),)), lengths
 
 

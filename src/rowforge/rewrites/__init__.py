@@ -70,6 +70,7 @@ def optimize(
         after_pass(graph)
     take_parts_back(graph)
     settle()
-    cut_into_tokens(graph, constant)
-    after_pass(graph)
+    if not live:  # On long sequences, only a packed weight beats ATen's products.
+        cut_into_tokens(graph, constant)
+        after_pass(graph)
     return graph
