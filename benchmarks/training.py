@@ -158,7 +158,7 @@ class Contender:
         ours = sampled(self.model, lambda *x: head(self.run(*x)), self.half, lambda x: x, head)
         verdict = GradientReference(eager, wide, [(0,), (1,)]).judge(ours)
         self.release()
-        outcome = "passed" if verdict.passed else f"FAILED: {verdict.reason}"
+        outcome = "passed" if verdict.passed else f"{'FAILED' if verdict.wrong else 'undecided'}: {verdict.reason}"
         return f"{outcome} (error {verdict.error:.2g}, eager's {verdict.eager_error:.2g})"
 
     def profile(self, lines):
