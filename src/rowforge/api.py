@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rowforge.capture.variants import capture
 from rowforge.core.accuracy import Inputs, Reference
 from rowforge.core.errors import BadInput, CheckFailed, RowforgeError, Unsupported
-from rowforge.devices import _OLDEST_WITH_FP8, Compiler
+from rowforge.devices import Compiler, has_fp8
 from rowforge.rewrites.precision import DTYPES
 from rowforge.runtime import saved
 from rowforge.runtime.memory import Snapshots
@@ -89,10 +89,6 @@ def _in_training(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if module.training and module not in exported]
 
 
-def _has_fp8(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _OLDEST_WITH_FP8
-
-
 def load(
     path: str | os.PathLike[str],
     *,
@@ -110,7 +106,7 @@ def load(
     """
     Compiler(precision or "exact", threads)  # Refuses bad options before the file is read.
     captured, features = saved.read(Path(path), device_named(device))
-    captured = at_precision(captured, precision, has_fp8=_has_fp8(captured.structure.slots[0].device))
+    captured = at_precision(captured, precision, has_fp8=has_fp8(captured.structure.slots[0].device))
     if captured.layers is None or captured.precision != "int8":
         check_calibration(captured.precision, calibration)
     try:

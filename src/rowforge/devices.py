@@ -34,7 +34,7 @@ class Compiler:
     def stage(self, graph: fx.Graph, *, pack: bool = True) -> Staged:
         """`pack` is False where weights are live, and laying them out anew on each call would cost too much."""
         device, fp8 = gpu_among(value(node) for node in graph.nodes if is_tensor(node)), self.precision == "fp8"
-        if fp8 and not (device and torch.cuda.get_device_capability(device) >= _OLDEST_WITH_FP8):
+        if fp8 and not (device and has_fp8(device)):
             raise Unsupported('precision="fp8" needs Triton, and the model on one NVIDIA GPU from Ada or Hopper on.')
         if device:
             from rowforge.gpu.stage import stage  # Imports Triton.
@@ -45,6 +45,10 @@ class Compiler:
     @cached_property
     def _cpu(self) -> Cpu:
         return Cpu(runnable()[0], self.threads)
+
+
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _OLDEST_WITH_FP8
 
 
 def gpu_among(tensors: Iterable[torch.Tensor]) -> torch.device | None:
