@@ -135,3 +135,10 @@ class Sabotaged(Backend):
 
     def find(self):
         REWRITES[aten.sigmoid.default] = [Rewrite(sigmoid_as_tanh, Fidelity.EXACT)]
+
+
+class Miscompiling(Backend):
+    """rowforge, with code that is wrong after all its rewrites were right."""
+
+    def compile_model(self, model, batches):
+        return lambda *inputs: [2 * x for x in model(*inputs)]

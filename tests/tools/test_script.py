@@ -1,6 +1,8 @@
 import subprocess
 import sys
+from dataclasses import replace
 
+import pytest
 import torch
 from printing import written
 
@@ -42,3 +44,12 @@ def test_a_script_is_read_back_as_the_same_graph(tmp_path):
     (back,) = rowforge.read(tmp_path / "script.py")
     assert [(x.name, x.role) for x in back.operands] == [(x.name, x.role) for x in graph.operands]
     assert torch.equal(back.module(*back.arguments(0))[0], graph.module(*graph.arguments(0))[0])
+
+
+@pytest.mark.parametrize("strides", [(1, 4), (8, 2), (0, 1)])
+def test_values_that_are_spelt_out_keep_their_layout(strides, tmp_path):
+    (tmp_path / "pasted.txt").write_text(written(f'x: "f32[4, 3]{list(strides)}"', "return (x.sin(),)"))
+    (graph,) = rowforge.read(tmp_path / "pasted.txt")
+    x = torch.randn(40).index_fill(0, torch.tensor([4]), torch.nan)[4:].as_strided((4, 3), strides)
+    (tmp_path / "script.py").write_text(script(replace(graph, operands=[replace(graph.operands[0], printed=x)])))
+    torch.testing.assert_close(rowforge.read(tmp_path / "script.py")[0].inputs(0)[0], x, equal_nan=True)

@@ -60,7 +60,7 @@ def _lines(outcome: "Outcome") -> Iterator[str]:
     yield f"{outcome.source}{batch}, {outcome.device}, {count(outcome.threads, 'thread')}, {outcome.precision}"
     if outcome.passed and outcome.excuses:
         yield f"check     passed: it differs from eager only by {' and '.join(outcome.excuses)}"
-        yield f"          The error that is left is {outcome.error:.2g}, where rounding explains {outcome.eager_error:.2g}"
+        yield f"          What is left is {outcome.error:.2g}, where rounding explains {outcome.eager_error:.2g}"
     elif outcome.passed:
         yield f"check     passed: error {outcome.error:.2g} against float64, PyTorch's own {outcome.eager_error:.2g}"
     else:

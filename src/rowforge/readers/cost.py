@@ -24,10 +24,14 @@ def flops(graph: fx.Graph) -> int:
     return total
 
 
+def span(tensor: torch.Tensor) -> int:
+    """From its first element to its last: gaps between strided elements take memory too."""
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return reach + 1 if tensor.numel() else 0
+
+
 def size_in_bytes(tensor: torch.Tensor) -> int:
-    """Gaps between strided elements take memory too."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return max(span, tensor.numel()) * tensor.element_size() if tensor.numel() else 0
+    return max(span(tensor), tensor.numel()) * tensor.element_size()
 
 
 def peak_bytes(graph: fx.Graph) -> int:

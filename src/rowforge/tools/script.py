@@ -6,7 +6,7 @@ import textwrap
 import torch
 from torch import Tensor, fx
 
-from rowforge.readers import Graph, Operand, annotations
+from rowforge.readers import Graph, Operand, annotations, cost
 from rowforge.readers.draw import stand_in
 from rowforge.readers.graph import on_device
 
@@ -127,7 +127,7 @@ def _value(operand: Operand) -> str:
     drawn = f"stand_in({operand.name!r}, {'seed' if operand.is_argument else 0}, {options})"
     if operand.printed is None:
         return drawn
-    x = torch.empty_like(operand.example, device="cpu").copy_(operand.printed)
-    memory = x.as_strided((x.numel(),), (1,)).tolist()
+    x = operand.printed
+    memory = x.as_strided((cost.span(x),), (1,)).tolist()
     spelt = f"torch.tensor({memory}, dtype={x.dtype}).as_strided({tuple(x.shape)}, {x.stride()})"
     return f"{drawn} if seed else {spelt}" if operand.role == "input" else spelt

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from planted_faults import FAULTS, case_of, ours, theirs
-from suspects import DUMP, Sabotaged
+from suspects import DUMP, Miscompiling, Sabotaged
 
 import rowforge
 from rowforge.tools.faults.backends import Backend
@@ -49,3 +49,8 @@ def test_values_that_matter_are_spelt_out_and_read_back(shrink, tmp_path):
 def test_the_rewrite_at_fault_is_named(shrink):
     result = shrink(Sabotaged("rowforge"))
     assert (result.fault.node, result.rewrite, result.after.operators) == ("sigmoid", "suspects.sigmoid_as_tanh", 1)
+
+
+def test_no_rewrite_is_blamed_for_wrong_code(shrink):
+    result = shrink(Miscompiling("rowforge"))
+    assert result.rewrite is None and "device's back end" in result.notes[-1]
