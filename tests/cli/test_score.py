@@ -29,6 +29,7 @@ def trained(tmp_path_factory):
 def small_batches(monkeypatch):
     monkeypatch.setattr("rowforge.tools.train.tables.BATCH_ROWS", 64)
     monkeypatch.setattr("rowforge.tools.score.parts.PIECE_ROWS", 100)
+    monkeypatch.setattr("rowforge.tools.score.scorer.CALL_ROWS", 25)
 
 
 def read(path, delimiter=","):
@@ -87,6 +88,13 @@ def test_blank_rows_are_not_dropped_silently(trained, tmp_path):
     (tmp_path / "in.csv").write_text(as_text([*ROWS[:3], [""] * 5, ROWS[3]]), encoding="utf-8")
     report = answer("score", trained[0], tmp_path / "in.csv", "--out", tmp_path / "out.csv")
     assert report["rows"] == 3 and report["notes"][0].startswith("Rows with nothing in any column")
+
+
+def test_a_column_of_unseen_values_gets_a_note(trained, tmp_path):
+    pq.write_table(TABLE.set_column(0, "user", TABLE["user"].cast(pa.int64())), tmp_path / "in.parquet")
+    report = answer("score", trained[0], tmp_path / "in.parquet", "--out", tmp_path / "out.csv.gz")
+    assert report["notes"] == ["In the first 64 rows, 100% of the values of `user` are unseen."]
+    assert pa.input_stream(tmp_path / "out.csv.gz").read().count(b"\n") == 401
 
 
 def with_a_bad_price(path):

@@ -95,7 +95,8 @@ def test_columns_feed_the_models_inputs(model, scorer, kind):
 
 def test_one_row_none_and_many(scorer, monkeypatch):
     table, scores = pa.table(DATA), scorer(DATA)
-    monkeypatch.setattr("rowforge.tools.score.scorer.BATCH_ROWS", 4)
+    monkeypatch.setattr("rowforge.tools.score.scorer.BATCH_ROWS", 5)
+    monkeypatch.setattr("rowforge.tools.score.scorer.CALL_ROWS", 2)
     np.testing.assert_allclose(scorer(table.slice(1, 1)), scores[1:2], rtol=1e-5)
     np.testing.assert_allclose(scorer(pa.concat_tables([table] * 3)), np.tile(scores, (3, 1)), rtol=1e-5)
     assert scorer(table.slice(0, 0)).shape == (0, 2)

@@ -89,15 +89,15 @@ class Worker:
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[Any]:
+def _joined(address: str, **options: Any) -> Iterator[Any]:
     with mock.patch.dict(os.environ, _QUIET):
         import ray.data
 
         try:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ValueError, RuntimeError) as error:
-            raise Unsupported(f"--ray {address}: {error}") from None
-        try:
+            try:
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+            except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+                raise Unsupported(f"--ray {address}: {error}") from None
             yield ray
         finally:
             ray.shutdown()
@@ -116,21 +116,13 @@ def _local_cluster() -> Iterator[Any]:
         mock.patch.dict(os.environ, private),
         tempfile.TemporaryDirectory(None, "ray", ignore_cleanup_errors=True) as tmp,
     ):
-        import ray.data
         from ray._private import node, ray_constants
 
         if ray_constants.ENABLE_RAY_CLUSTER:
             raise Unsupported(f"Ray was imported before, and would listen on the network. Set {_LOOPBACK}=0 first.")
-        try:
-            with mock.patch.object(node.Node, "start_api_server"):
-                ray.init(
-                    "local",
-                    resources={"TPU": 0},  # Looking for them also asks a metadata service.
-                    include_dashboard=False,
-                    logging_level=logging.ERROR,
-                    log_to_driver=False,
-                    _temp_dir=tmp,
-                )
+        no_tpus = {"TPU": 0}  # Looking for them also asks a metadata service.
+        with (
+            mock.patch.object(node.Node, "start_api_server"),
+            _joined("local", resources=no_tpus, include_dashboard=False, _temp_dir=tmp) as ray,
+        ):
             yield ray
-        finally:
-            ray.shutdown()

@@ -13,6 +13,7 @@ from torch import Tensor
 from rowforge.core.errors import BadInput
 from rowforge.runtime.structure import Slot, Structure
 from rowforge.tools.train.encoding import Dense, Ids, Sparse, as_tensors, feature_from_json
+from rowforge.tools.train.ids import UNKNOWN
 from rowforge.tools.train.rows import Rows
 
 VERSION = 2  # Version 1, which `train` writes, is a part of it.
@@ -118,6 +119,25 @@ class Features:
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(c for feature in self.inputs.values() for p in feature.parts for c in p.columns))
+
+    def slice(self, tensors: list[Tensor], start: int, end: int) -> list[Tensor]:
+        """The tensors of those rows."""
+        sliced = [x[start:end] for x in tensors]
+        for at, feature in self.inputs.items():
+            if isinstance(feature, Bag):
+                place = self._fed[self._fed.index(at) + 1]
+                first, *last = tensors[place][start : end + 1 : end - start].tolist()
+                sliced[at] = tensors[at][first : last[0] if last else None]
+                sliced[place] = tensors[place][start : end + feature.include_last_offset] - first
+        return sliced
+
+    def unseen(self, rows: Rows) -> Iterator[str]:
+        """Notes on columns that are mostly outside their vocabulary, as when their spelling has changed."""
+        for part in (part for feature in self.inputs.values() for part in feature.parts):
+            if isinstance(part, Sparse) and part.vocabulary and not part.buckets:
+                ids, *_ = as_tensors([part.encode(rows)])
+                if (share := float((ids == UNKNOWN).float().mean())) > 0.5:
+                    yield f"In the first {len(rows):,} rows, {share:.0%} of the values of `{part.column}` are unseen."
 
     def __call__(self, rows: Rows) -> list[Tensor]:
         slots = (self.structure.slots[at] for at in self._fed)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from time import perf_counter
 
@@ -85,6 +85,8 @@ def score(job: Job, progress: Progress | None = None) -> Report:
         batches = on_threads(scorer, recipe.keep, pieces)
     device = job.device or str(scorer.model.structure.slots[0].device)
     report = Report(str(job.out), job.precision or scorer.model.precision, device)
+    for rows in islice((rows for piece in pieces for rows in piece if len(rows)), 1):
+        report.notes += scorer.features.unseen(rows)
     try:
         with closing(batches), replacing(job.out) as temporary:
             counted = _counted(_tracked(batches, progress, "Scoring", total), job, report)

@@ -19,6 +19,8 @@ from rowforge.tools.train.rows import Rows
 from rowforge.tools.train.tables import BATCH_ROWS, position
 from rowforge.torch_compat import tensors_of
 
+CALL_ROWS = 1 << 14  # With more, what passes between native calls is too large for the allocator to reuse.
+
 
 class Scorer:
     """`scorer(data)` gives the scores of an Arrow batch or table, or of a DataFrame. Safe from several threads."""
@@ -66,20 +68,23 @@ class Scorer:
 
     def score(self, rows: Rows) -> np.ndarray:
         """[rows, scores]."""
-        outputs = tensors_of(self._checked_run(rows))
-        if not outputs or any(x.shape[:1] != (len(rows),) and not (len(rows) == 1 and x.ndim < 2) for x in outputs):
-            raise BadInput(f"The model has to give scores for each row, not shapes {[list(x.shape) for x in outputs]}.")
-        columns = [x.reshape(len(rows), -1) if len(rows) else x.unsqueeze(-1).flatten(1) for x in outputs]
-        scores = torch.cat([x.float() if x.is_floating_point() and x.itemsize < 4 else x for x in columns], 1)
+        scores = self._checked_run(rows)
         return (scores.sigmoid() if self.features.sigmoid else scores).cpu().numpy()
 
-    def _run(self, tensors: list[Tensor]) -> Any:
+    def _run(self, tensors: list[Tensor], rows: int = 1) -> Tensor:
+        if rows > CALL_ROWS and not tensors[0].is_cuda:
+            spans = [(start, min(start + CALL_ROWS, rows)) for start in range(0, rows, CALL_ROWS)]
+            return torch.cat([self._run(self.features.slice(tensors, start, end), end - start) for start, end in spans])
         args, kwargs = self.model.structure.unflatten(tensors)
-        return self.model(*args, **kwargs)
+        outputs = tensors_of(self.model(*args, **kwargs))
+        if not outputs or any(x.shape[:1] != (rows,) and not (rows == 1 and x.ndim < 2) for x in outputs):
+            raise BadInput(f"The model has to give scores for each row, not shapes {[list(x.shape) for x in outputs]}.")
+        columns = [x.reshape(rows, -1) if rows else x.unsqueeze(-1).flatten(1) for x in outputs]
+        return torch.cat([x.float() if x.is_floating_point() and x.itemsize < 4 else x for x in columns], 1)
 
-    def _checked_run(self, rows: Rows) -> Any:
+    def _checked_run(self, rows: Rows) -> Tensor:
         try:
-            return self._run(self.features(rows))
+            return self._run(self.features(rows), len(rows))
         except (OutOfRange, IndexError) as error:
             if len(rows) < 2:
                 columns = " or ".join(f"`{column}`" for column in self._suspects(rows, str(error)))
