@@ -89,3 +89,41 @@ def mmoe() -> Benchmark:
 def ple() -> Benchmark:
     features = _dense() + _sparse(16)
     return _ready(multi_task.PLE(features, TASKS, 2, 2, 2, _mlp(256), [_mlp(64)] * 2), features)
+
+
+# The rest were held out: the compiler was written before it had seen them.
+
+
+def dcn() -> Benchmark:
+    features = _dense() + _sparse(16)
+    return _ready(ranking.DCN(features, 3, _mlp(1024, 512)), features)
+
+
+def edcn() -> Benchmark:
+    sparse = _sparse(16)
+    return _ready(ranking.EDCN(sparse, 3, _mlp()), sparse)
+
+
+def afm() -> Benchmark:
+    sparse = _sparse(32)
+    return _ready(ranking.AFM(sparse, 32), sparse)
+
+
+def autoint() -> Benchmark:
+    dense, sparse = _dense(), _sparse(16)
+    return _ready(ranking.AutoInt(sparse, dense, mlp_params=_mlp(256, 256)), dense + sparse)
+
+
+def aitm() -> Benchmark:
+    features = _dense() + _sparse(16)
+    return _ready(multi_task.AITM(features, 2, _mlp(512, 256), [_mlp(256)] * 2), features)
+
+
+def esmm() -> Benchmark:
+    sparse = _sparse(32)
+    return _ready(multi_task.ESMM(sparse[:13], sparse[13:], _mlp(512, 256), _mlp(512, 256)), sparse)
+
+
+def shared_bottom() -> Benchmark:
+    features = _dense() + _sparse(64)
+    return _ready(multi_task.SharedBottom(features, TASKS, _mlp(512, 256), [_mlp(256)] * 2), features)

@@ -95,6 +95,11 @@ def test_a_long_sequence_runs_a_token_at_a_time():
     assert products(native(model, floats([257, 8]), (0, 1, 3))) == ["8 to 300", "300 to 5"]
 
 
+def test_so_does_a_batch_that_is_fixed_at_one():
+    model = Lambda(lambda m, x: m.layer(x.view(1, 257, 8)).tanh(), layer=nn.Linear(8, 300))
+    assert products(rowforge.compile(model, floats([257, 8])(1), strict=True).explain()) == ["8 to 300"]
+
+
 def test_so_does_a_sequence_of_any_length():
     model, shapes = (
         nn.Sequential(nn.Linear(4, 9), nn.Tanh()).eval(),

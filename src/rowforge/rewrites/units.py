@@ -1,6 +1,7 @@
 """Takes axes of one out of the way, so that work on `[B, 1, n]`, `[B, n, 1]` and `[B, n]` looks alike."""
 
 import math
+from itertools import compress
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ def _solid(shape: tuple[Size, ...]) -> tuple[Size, ...]:
     return tuple(extent for extent in shape if extent != 1)
 
 
+def _staying(shape: tuple[Size, ...]) -> list[bool]:
+    """A batch that is fixed at one keeps its axis."""
+    return [extent != 1 or (axis == 0 and is_static(shape)) for axis, extent in enumerate(shape)]
+
+
 @optimization(Fidelity.EXACT, aten.permute)
 def idle_permute_as_reshape(site: Site, x: fx.Node, order: list[int]) -> fx.Node | None:
     moved = [axis % len(order) for axis in order if sizes(x)[axis] != 1]
@@ -27,13 +33,13 @@ def idle_permute_as_reshape(site: Site, x: fx.Node, order: list[int]) -> fx.Node
 @optimization(Fidelity.EXACT, torch.Tag.pointwise)
 def squeeze_pointwise(site: Site, *_: Any) -> fx.Node | None:
     node, shape = site.node, sizes(site.node)
-    if site.index is not None or family(node) is aten.clone or _solid(shape) in (shape, ()) or not is_simple(shape):
+    if site.index is not None or family(node) is aten.clone or all(stays := _staying(shape)) or not is_simple(shape):
         return None
 
     def squeezed(x: fx.Node) -> fx.Node:
         if not is_tensor(x) or not sizes(x):
             return x
-        kept = [extent for extent, full in zip(sizes(x), shape[-len(sizes(x)) :], strict=True) if full != 1]
+        kept = list(compress(sizes(x), stays[-len(sizes(x)) :]))
         return site.reshape(x, kept or [1])  # With no axis at all, it would be promoted like a number.
 
     args: Any = fx.map_arg((node.args, node.kwargs), squeezed)
@@ -48,7 +54,7 @@ def linear_in_its_sources_shape(site: Site, x: fx.Node, weight: fx.Node, bias: f
     if not forms and family(x) is aten.reshape and family(user := next(iter(site.node.users))) is aten.reshape:
         forms = [user] if sizes(user)[-1:] == sizes(site.node)[-1:] and len(site.node.users) == 1 else []
     leading, depth = sizes([*forms, x][0])[:-1], sizes(x)[-1]
-    shape = (*(_solid(leading) or [1]), depth)
+    shape = (*(list(compress(leading, _staying(leading))) or [1]), depth)
     known = is_simple(shape) or (family(x) is aten.reshape and shape == sizes(x.all_input_nodes[0]))
     if shape == sizes(x) or not known or not is_simple(sizes(site.node)) or not is_static(sizes(weight)):
         return None
