@@ -24,7 +24,7 @@ def test_odd_parts_go_last(gpu):
 
     fast = gpu.matches_eager(gpu.model(model, (8, 35), (8,)), rows(3, 16, 16))
     assert gpu.steps(fast) == ["rowwise", "aten.linear.default"]
-    assert [line.detail for line in fast.explain().steps][0] == "sin cos cat"
+    assert fast.explain().steps[0].detail == "sin cos cat"
 
 
 def test_outputs_that_nothing_uses_are_not_computed(gpu):

@@ -26,9 +26,9 @@ def within_memory() -> Iterator[None]:
         with _limited_to(free):
             yield
     except Exception as error:
-        if not _out_of_memory(error):
+        if not (cause := _out_of_memory(error)):
             raise
-        room = f" ({size(free)} was free)" if free and not isinstance(error, torch.OutOfMemoryError) else ""
+        room = f" ({size(free)} was free)" if free and not isinstance(cause, torch.OutOfMemoryError) else ""
         raise BadInput(f"Memory ran out{room}. {_ADVICE}") from None
 
 
@@ -49,8 +49,9 @@ def _limited_to(free: int | None) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
-def _out_of_memory(error: BaseException | None) -> bool:
-    if error is None:
-        return False
+def _out_of_memory(error: BaseException | None) -> BaseException | None:
+    """The error, or the one behind it, that says so."""
     direct = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-    return direct or _out_of_memory(error.__cause__ or error.__context__)
+    if direct or error is None:
+        return error
+    return _out_of_memory(error.__cause__ or error.__context__)
