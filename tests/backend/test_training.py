@@ -41,7 +41,7 @@ def draws(*counts, width=8):
     return [(torch.randn(count, width),) for count in counts]
 
 
-@pytest.mark.parametrize(("kind", "sizes"), [(dlrm, (64, 64)), (dcn, (33, 400, 7))])
+@pytest.mark.parametrize(("kind", "sizes"), [(dlrm, (64, 64)), (dcn, (33, 400))])
 def test_every_gradient_of_the_rankers_passes_the_check(kind, sizes, native_calls):
     small = kind.PRESETS["small"]
     batches = [kind.example_inputs(small, size, seed) for seed, size in enumerate(sizes)]

@@ -73,8 +73,7 @@ def test_a_frozen_encoder_under_its_adapter_never_reaches_inductor(gpu, calls, f
 @pytest.mark.parametrize("kind", [dlrm, dcn])
 def test_the_bags_of_a_ranker_are_merged(gpu, calls, kind):
     small, seeds = kind.PRESETS["small"], iter(range(9))
-    batches = (5, 9) if kind is dcn else (6, 6)
-    assert_gradients_match(gpu, kind.build(small), lambda n: kind.example_inputs(small, n, next(seeds)), batches, False)
+    assert_gradients_match(gpu, kind.build(small), lambda n: kind.example_inputs(small, n, next(seeds)), autocast=False)
     assert calls["bags"] and not calls["embedding_bag"]
 
 
@@ -96,7 +95,7 @@ def test_every_kind_of_bag(gpu, calls, options):
 
 def test_an_id_out_of_range_raises_and_the_next_step_works(gpu, calls):
     model = nn.Sequential(nn.EmbeddingBag(5, 8), nn.Linear(8, 1)).to(gpu.device)
-    fast = torch.compile(model, backend=backend)
+    fast = torch.compile(model, backend=backend, dynamic=True)
     with pytest.raises(OutOfRange, match="id 5"):
         fast(gpu.put(torch.tensor([[0, 5]])))
     fast(gpu.put(torch.tensor([[0, 4]]))).sum().backward()

@@ -1,13 +1,14 @@
 """Compiles a graph that needs gradients: its frozen part, then its lookups, then the rest with its backward pass."""
 
 import torch
+from torch import fx
 
 from rowforge.backend import rows
 from rowforge.backend.dynamo import Compiled, Cut, Piece, ancestors, changes, example, is_plain
 from rowforge.backend.frozen import cut_frozen
 from rowforge.backend.inference import Options, Traced
 from rowforge.backend.lookups import can_go_first, is_sparse
-from rowforge.core.graph import is_random, mutates
+from rowforge.core.graph import copy, is_random, mutates
 from rowforge.devices import gpu_among
 from rowforge.torch_compat import FakeTensor, is_module_state, tensors_of, with_inductor
 
@@ -56,6 +57,8 @@ def _frozen_part(piece: Piece, options: Options) -> tuple[Cut, Compiled] | None:
 
 
 def _lookups(piece: Piece, gpu: torch.device | None) -> Cut | None:
+    # Merging leaves the graph out of order, and Dynamo goes on using its own.
+    piece = Piece(fx.GraphModule({}, copy(piece.module.graph)), piece.inputs)
     early = [node for node in piece.module.graph.nodes if is_sparse(node) and can_go_first(node)]
     if gpu:
         from rowforge.backend.bags import merge_bags  # Imports Triton.

@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 
 from rowforge.core.errors import BadInput, Unsupported
 from rowforge.tools.train import run, spool
+from rowforge.tools.train.options import Job, Task
 from rowforge.tools.train.ranks import Ranks
 
 COMMAND = "-m", "rowforge", "train"
@@ -56,8 +57,9 @@ def test_two_ranks_reach_one_ranks_auc_on_movielens(shared, tmp_path):
     table, out = shared / "data/movielens/ratings.csv", tmp_path / "ranker.rowforge"
     flags = "--label rating --threshold 4 --sparse userId,movieId --user userId --json"
     command = (*COMMAND, "dcn", table, *flags.split(), "--out", out)
-    one, two = json.loads(finished(command)), json.loads(finished(command, command))
-    assert two["rows"] == one["rows"] and two["auc"] == pytest.approx(one["auc"], abs=0.003) and two["auc"] > 0.785
+    one = run.train(Job("dcn", table, out, Task("rating", ("userId", "movieId"), user=("userId",), threshold=4)))
+    two = json.loads(finished(command, command))
+    assert two["rows"] == one.rows and two["auc"] == pytest.approx(one.auc, abs=0.003) and two["auc"] > 0.785
 
 
 ONE_STEP = """
