@@ -22,6 +22,13 @@ def test_functions_are_within_a_few_units_in_the_last_place_everywhere():
             )
 
 
+def test_softmax_keeps_its_smallest_terms_and_its_special_values():
+    gaps = torch.cat([torch.linspace(0, 110, 500), torch.tensor([1e9, torch.inf, -torch.inf, torch.nan])])
+    x = torch.stack([torch.zeros_like(gaps), -gaps], 1)
+    for fast in on_every_engine(Lambda(lambda m, x: x.softmax(1)), (x,)).values():
+        torch.testing.assert_close(fast(x), x.softmax(1), rtol=1e-5, atol=3e-45, equal_nan=True)
+
+
 def test_extremes_keep_nan():
     x = torch.tensor([[1, torch.nan, 3], [torch.nan, 5, -torch.inf], [4, 2, torch.inf]])
     model = Lambda(lambda m, x: (x.amax(1), x.amin(1), x.maximum(x[:, :1]), x[:, :1].minimum(x), x.clamp(2, 3)))

@@ -56,14 +56,16 @@ class Recorded(Traced):
         """The model's calls, and not the operators below them, which differ where a size is 0 or 1."""
         spell = Spelling(values)
         numbers = {node: node.name for node in (*self._recorder.weights, *self.inputs)}
+        lines: list[Any] = []
+        before = 0
 
         def spelled(x: Any) -> str:
             if isinstance(x, fx.Node) and isinstance(value(x), Tensor):
-                return f"{numbers.setdefault(x, f'%{len(numbers)}')} {list(map(spell, sizes(x)))} {value(x).dtype}"
+                return f"{numbers.setdefault(x, f'%{len(lines)}.{len(numbers) - before}')} {list(map(spell, sizes(x)))} {value(x).dtype}"
             return spell(value(x) if isinstance(x, fx.Node) else x)
 
-        lines = []
         for call in self._recorder.calls:
+            before = len(numbers)
             if isinstance(call.result, fx.Node) and sizes(call.result) == _sizes_if_idle(call):
                 spelled(source := call.arguments[0][0])
                 numbers.setdefault(call.result, numbers[source])

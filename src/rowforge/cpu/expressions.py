@@ -179,6 +179,7 @@ OPERATIONS: dict[str, Callable[..., Val]] = {
     "trunc": lambda x: x.intrinsic("trunc"),
     "round": lambda x: x.intrinsic("rint"),
     "exp": maths.exp,
+    "exp_of_negative": maths.exp_of_negative,
     "expm1": maths.expm1,
     "log": maths.log,
     "log1p": maths.log1p,

@@ -9,9 +9,10 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from rowforge.cpu.code import F32, I32, Val
 
-LONG = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
+LONG = ("exp", "exp_of_negative", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
 
 _ROUNDER = 1.5 * 2**23  # Adding it leaves no bits for a fraction.
+_LIFT = 32  # Added to an exponent and taken off the fraction, so that the product can be subnormal.
 _LARGEST_ANGLE = 2.0**12
 
 
@@ -58,11 +59,15 @@ def exp(x: Val) -> Val:
 
 
 def exp_of_negative(x: Val) -> Val:
-    """Half the work of `exp`. Its error grows as the result shrinks, which does no harm among softmax's terms."""
-    power = (x * (1 / math.log(2))).max(-127)
-    shifted = power + (_ROUNDER + 127)
-    fraction = _polynomial(power - (shifted - (_ROUNDER + 127)), _fit(math.exp2, 5, -0.5, 0.5))
-    return fraction * (shifted.bits_as(I32) << 23).bits_as(F32)
+    """Half the work of `exp`. It rounds its argument once more, as softmax does in taking the top score off."""
+    power = (x * (1 / math.log(2))).max(-127 - _LIFT)
+    shifted = power + (_ROUNDER + 127 + _LIFT)
+    series = [c * 2.0**-_LIFT for c in (1, *_fit(_exp2m1_over_x, 5, -0.5, 0.5))]
+    return _polynomial(power - (shifted - (_ROUNDER + 127 + _LIFT)), series) * (shifted.bits_as(I32) << 23).bits_as(F32)
+
+
+def _exp2m1_over_x(x: float) -> float:
+    return math.expm1(x * math.log(2)) / x
 
 
 def _small_expm1(x: Val) -> Val:

@@ -31,9 +31,9 @@ def _attend(row: Lowering, query: fx.Node, keys: fx.Node, values: fx.Node, biase
 
 @lowers(aten._safe_softmax)
 def _safe_softmax(row: Lowering, x: fx.Node, dim: int, _: Any) -> Value:
-    scores, axes = row.read(x, row.dtype).stored(), reduced_axes(x, dim)
+    scores, axes = row.read(x, row.dtype).for_two_passes(), reduced_axes(x, dim)
     top = scores.reduce("maximum", axes)
-    weights = (scores - top.where(top.apply("ne", -math.inf), 0)).apply("exp").stored()
+    weights = (scores - top.where(top.apply("ne", -math.inf), 0)).apply("exp_of_negative").stored()
     total = weights.reduce("add", axes)
     return weights * (1 / total).where(total.apply("ne", 0), 0)
 

@@ -76,6 +76,11 @@ class Value:
     def stored(self) -> "Value":
         return self if isinstance(self.expr, Literal) else replace(self, expr=self.view())
 
+    def for_two_passes(self) -> "Value":
+        """A scale or a mask is quicker to apply twice than to store."""
+        ops = [part.op for part in walk(self.expr) if isinstance(part, Apply)]
+        return self if len(ops) <= 2 and set(ops) <= {"mul", "add", "sub", "where"} else self.stored()
+
     def reduce(self, op: str, axes: Sequence[int]) -> "Value":
         """The axes stay, with an extent of one."""
         kept = tuple(1 if axis in axes else extent for axis, extent in enumerate(self.shape))

@@ -101,7 +101,7 @@ class _Run:
             case Apply(op="cast"):
                 return self.evaluate(expr.args[0]).to(expr.dtype)
             case Apply():
-                return getattr(torch, expr.op)(*map(self.evaluate, expr.args))
+                return getattr(torch, expr.op.removesuffix("_of_negative"))(*map(self.evaluate, expr.args))
             case Checked():
                 index = self.evaluate(expr.index)
                 self.refuse(Fault.INDEX, index[(index < 0) | (index >= expr.extent)], expr.extent)

@@ -103,7 +103,7 @@ class Literal:
 
 @dataclass(frozen=True)
 class Apply:
-    """`op` is named after the PyTorch function that defines it, or is "cast"."""
+    """`op` is named after the PyTorch function that defines it, or is "cast" or "exp_of_negative"."""
 
     op: str
     args: tuple["Expr", ...]

@@ -94,11 +94,11 @@ def _norm(row: Lowering, x: fx.Node, order: float, dims: Any, *_: Any) -> Value:
 
 @lowers(aten._softmax, aten._log_softmax)
 def _softmax(row: Lowering, x: fx.Node, dim: int, _: bool) -> Value:
-    scores, axes = row.read(x, row.dtype).stored(), reduced_axes(x, dim)
+    scores, axes = row.read(x, row.dtype).for_two_passes(), reduced_axes(x, dim)
     shifted = scores - scores.reduce("maximum", axes)
     if family(row.node) is aten._log_softmax:
         return shifted - shifted.apply("exp").reduce("add", axes).apply("log")
-    weights = shifted.apply("exp").stored()
+    weights = shifted.apply("exp_of_negative").stored()
     return weights * (1 / weights.reduce("add", axes))
 
 
