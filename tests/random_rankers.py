@@ -95,8 +95,8 @@ class RandomRanker(RandomModel):
         def layer(x, y, given):
             scores = gate(given[0].sin().to(x.dtype))
             if sparse:
-                best, where = scores.topk(min(2, count))
-                scores = torch.full_like(scores, -torch.inf).scatter(1, where, best)
+                best, where = scores.max(1, keepdim=True)
+                scores = torch.full_like(scores, -3).scatter(1, where, best)
             return join([expert(x.flatten(1)) for expert in experts], scores.softmax(1).unsqueeze(2))
 
         return layer

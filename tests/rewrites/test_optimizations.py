@@ -139,6 +139,11 @@ def test_indexing_that_stays_within_each_row():
     native(Lambda(forward), lambda rows: (torch.randn(rows, 5, 3), torch.randint(-5, 5, (rows,))))
 
 
+def test_the_top_of_equals_are_the_ones_that_eager_picks():
+    model, x = Lambda(lambda m, x: (x > 0).float().topk(5).indices), torch.randn(9, 40)
+    assert torch.equal(rowforge.compile(model, (x,))(x), model(x))
+
+
 def test_a_scatter_checks_its_positions():
     fast = rowforge.compile(
         Lambda(lambda m, x, at: x.scatter(1, at, 2.0)), (torch.randn(3, 4), torch.ones(3, 1).long())

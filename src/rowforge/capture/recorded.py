@@ -57,11 +57,12 @@ class Recorded(Traced):
         spell = Spelling(values)
         numbers = {node: node.name for node in (*self._recorder.weights, *self.inputs)}
         lines: list[Any] = []
-        before = 0
+        before = 0  # How many had numbers when this call began. `contiguous` adds to them at some sizes only.
 
         def spelled(x: Any) -> str:
             if isinstance(x, fx.Node) and isinstance(value(x), Tensor):
-                return f"{numbers.setdefault(x, f'%{len(lines)}.{len(numbers) - before}')} {list(map(spell, sizes(x)))} {value(x).dtype}"
+                number = numbers.setdefault(x, f"%{len(lines)}.{len(numbers) - before}")
+                return f"{number} {list(map(spell, sizes(x)))} {value(x).dtype}"
             return spell(value(x) if isinstance(x, fx.Node) else x)
 
         for call in self._recorder.calls:

@@ -87,6 +87,11 @@ class _Capture:
             self.notes.append("The model's code fixes its batch size, so every call has to use the example's.")
         if not self._covers(self.shapes):
             self._add(self._trace(Attempt(self.shapes)))
+        if any(getattr(module, "use_nested_tensor", False) for module in self.model.modules()):
+            self.notes.append(
+                "Given a padding mask, PyTorch's nn.TransformerEncoder may put zeros at padded positions, and the "
+                "compiled one never does. If the model reads those, build it with enable_nested_tensor=False."
+            )
         state = tuple(name for name, weight in self.weights.items() if self._is_state(weight))
         return Captured(self.structure, tuple(self.variants), self.weights, state, tuple(self.notes))
 

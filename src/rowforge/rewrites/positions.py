@@ -58,10 +58,10 @@ def first_extreme(site: Site, x: fx.Node, dim: int | None, keep: bool) -> fx.Nod
 
 @optimization(Fidelity.EXACT, aten.topk.default)
 def top_by_rank(site: Site, x: fx.Node, count: Any, dim: int, largest: bool, ordered: bool) -> fx.Node | None:
-    """An element's rank is how many come before it. Of equals, which ATen leaves in any order, the first is first."""
+    """An element's rank is how many come before it. Indices are left to ATen, which has its own order for equals."""
     if (axis := _axis(x, dim)) is None or not ordered or not isinstance(count, int) or not count:
         return None
-    if value(x).dtype is not torch.float32:
+    if value(x).dtype is not torch.float32 or not site.only_first_used:
         return None
     extent, after = sizes(x)[axis], value(x).ndim - 1 - axis
     own, other = _spread(site, x, axis), _spread(site, x, axis + 1)
@@ -77,7 +77,7 @@ def top_by_rank(site: Site, x: fx.Node, count: Any, dim: int, largest: bool, ord
     places = site.call(
         aten.sum.dim_IntList, site.call(aten.mul.Tensor, chosen, _positions(site, extent, after)), [axis + 1]
     )
-    return places if site.index else site.call(aten.gather.default, x, axis, places)
+    return site.call(aten.gather.default, x, axis, places)
 
 
 @optimization(Fidelity.EXACT, aten.scatter.src, aten.scatter.value)
