@@ -164,6 +164,12 @@ def test_recurrence_resizing_and_conditions_survive_twice(build, tmp_path):
             torch.testing.assert_close(rowforge.load(path)(x), model(x).detach())
 
 
+def test_a_loaded_convolution_takes_any_batch(tmp_path):
+    model = nn.Conv1d(5, 6, 3).eval()
+    rowforge.compile(model, (torch.randn(6, 5, 8),)).save(tmp_path / "a")
+    assert rowforge.load(tmp_path / "a").check(model, map(floats([5, 8]), (1, 6, 40))).passed
+
+
 def test_an_lstm_loads_where_there_is_no_onednn(tmp_path):
     model, x = Recurrent().eval(), torch.randn(6, 3, 4)
     rowforge.compile(model, (x,)).save(tmp_path / "a")

@@ -18,6 +18,7 @@ from rowforge.runtime import saved
 from rowforge.runtime.calibration import Call
 from rowforge.runtime.captured import Captured
 from rowforge.runtime.executable import Executable, Staged
+from rowforge.runtime.familiar import Familiar
 from rowforge.runtime.memory import snapshot
 from rowforge.runtime.plan import Plan
 from rowforge.runtime.precision import Narrowing, check_calibration, choose, renew
@@ -67,6 +68,7 @@ class CompiledModel:
             (fitting.misfit, executable, None if variant.returns.is_leaf() else variant.returns)
             for variant, fitting, executable in zip(captured.variants, sizes, self._executables, strict=True)
         ]
+        self._familiar = None if self._requests else Familiar.where_it_pays(captured.structure)
         self._weights = Weights(graphs, staged, borrowed)
         self._weights.take(captured.weights, take, narrow.weights)
 
@@ -80,6 +82,8 @@ class CompiledModel:
         return self._weights.state
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._familiar and (route := self._familiar.route(tensors := self._familiar.flatten(args, kwargs))):
+            return self._follow(tensors, *route)
         tensors = self._flatten(args, kwargs)
         return self._run(self._requests.arrange(tensors) if self._requests else tensors)
 
@@ -92,9 +96,14 @@ class CompiledModel:
     def _run(self, tensors: list[Tensor]) -> Any:
         for misfit, executable, returns in self._routes:
             if misfit(tensors) is None:
-                results = self._weights.run(executable, tensors)
-                return results[0] if returns is None else tree_unflatten(results, returns)
+                if self._familiar:
+                    self._familiar.note(tensors, (executable, returns))
+                return self._follow(tensors, executable, returns)
         raise self._complaint(tensors)
+
+    def _follow(self, tensors: list[Tensor], executable: Executable, returns: Any) -> Any:
+        results = self._weights.run(executable, tensors)
+        return results[0] if returns is None else tree_unflatten(results, returns)
 
     def _complaint(self, tensors: list[Tensor]) -> BadArgument:
         misfits = [misfit(tensors) for misfit, _ in self._plain]

@@ -40,10 +40,15 @@ def resolve(option: Any, captured: Captured, example: list[Tensor]) -> Shared | 
     written = {view_chain(node.all_input_nodes[0])[-1] for node in filter(mutates, graph.nodes)}
     for at, excess in [*((at, 0) for at in (*plain, *columns)), *((each.offsets, each.closed) for each in bags)]:
         x, label, shape = given[at], structure.labels[at], list(example[at].shape)
-        if shape[:1] != [rows + excess] or (x.users and sizes(x)[0] - int(excess) != batch):
+        if shape[:1] != [rows + excess]:
             raise BadInput(
                 f"{label} can't be shared: its first axis isn't the model's batch. It has shape {shape}, and the "
                 f"example has {rows} rows. Repeat it on every row. A bag's ids and offsets are shared together."
+            )
+        if x.users and sizes(x)[0] - int(excess) != batch:
+            raise BadInput(
+                f"{label} can't be shared: the model never combines its rows one to one with the others. "
+                "Leave it out of shared=, and pass it with as few rows as the model needs."
             )
         if x in written or not is_static(sizes(x)[1:2] if at in columns else ()):
             raise Unsupported(f"{label} can't be shared: the model writes to it, or the number of its columns varies.")

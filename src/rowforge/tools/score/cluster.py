@@ -48,7 +48,7 @@ def on_ray(address: str, recipe: Recipe, pieces: Sequence[Piece]) -> Generator[R
                     raise content
                 yield content
         except ray.exceptions.RayError as error:
-            raise Unsupported(f"Ray couldn't finish the run: {str(error).strip().splitlines()[-1]}") from None
+            raise Unsupported(f"Ray couldn't finish the run: {error}") from None
 
 
 _ONE_BY_ONE: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow"}
