@@ -12,7 +12,7 @@ import os
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -43,6 +43,22 @@ CASES = {
     "wukong": Case(wukong, "dump", optimizes=False, checked_share=16),
     "wukong-requests": Case(wukong, "requests", optimizes=False, checked_share=16),
 }
+
+
+@torch.no_grad()
+def steady_relus(model, inputs):
+    """Leaves each unit always on or off. Else bfloat16 flips so many that even eager's gradients are adrift."""
+
+    def shift(layer, _, output):
+        signs = 1 - 2 * (torch.arange(output.shape[1], device=output.device) % 2)
+        change = 8 * signs * output.std(0) - output.mean(0)
+        layer.bias += change
+        return output + change
+
+    hooks = [layer.register_forward_hook(shift) for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+    model(*inputs)
+    for hook in hooks:
+        hook.remove()
 
 
 class Compiled(Exception):
@@ -97,7 +113,7 @@ class Contender:
         with suppress(Compiled), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
             self.step()
         self.compiling = False
-        self.release()
+        self.park(True)
         return time.perf_counter() - start
 
     def step(self, optimize=True):
@@ -116,6 +132,13 @@ class Contender:
 
     def release(self):
         torch.cuda.empty_cache()
+
+    def park(self, away):
+        """On a GPU of 80 GB, a large case has to wait for its turn in host memory."""
+        if self.case.kind is wukong and self.device.type == "cuda" and torch.cuda.mem_get_info()[1] < 100 * 2**30:
+            for x in (*self.model.parameters(), *tensors_of(self.inputs)):
+                x.data = x.data.to("cpu" if away else self.device)
+        self.release()
 
     def peak_gib(self):
         """All that PyTorch has allocated during a step, with the weights and inputs."""
@@ -137,6 +160,10 @@ class Contender:
         return 1e3 * statistics.median(times)
 
     def check(self):
+        biases = {name: x.clone() for name, x in self.model.state_dict().items() if name.endswith("bias")}
+        if self.case.kind is dlrm and self.half:
+            steady_relus(self.model, self.inputs[0])
+
         def head(tree):
             return tree_map_only(torch.Tensor, lambda x: x[: len(x) // self.share], tree)
 
@@ -157,6 +184,7 @@ class Contender:
         eager = sampled(self.model, self.model, self.half, head)
         ours = sampled(self.model, lambda *x: head(self.run(*x)), self.half, lambda x: x, head)
         verdict = GradientReference(eager, wide, [(0,), (1,)]).judge(ours)
+        self.model.load_state_dict(biases, strict=False)
         self.release()
         outcome = "passed" if verdict.passed else f"{'FAILED' if verdict.wrong else 'undecided'}: {verdict.reason}"
         return f"{outcome} (error {verdict.error:.2g}, eager's {verdict.eager_error:.2g})"
@@ -183,32 +211,52 @@ class Contender:
         return "\n".join(line for title, events in tables.items() for line in (f" {title}", *listed(events)))
 
 
-def measure(name, remotes, compiling, call, options):
-    def each(method, *arguments):
-        for contender, remote in list(remotes.items()):
-            try:
-                yield contender, compiling[remote].result() if method == "compile" else call(remote, method, *arguments)
-            except Failed as cause:
-                print(f"{name} {contender}: {method} failed: {cause}", flush=True)
-                if method != "check":
-                    remotes.pop(contender).close()
+def before_timing():
+    """Called once, when every case has compiled and been checked. A caller can replace it, to wait for quiet."""
 
-    compile_s, peaks = dict(each("compile")), dict(each("peak_gib"))
-    for optimize in (True, False) if CASES[name].optimizes else (False,):
-        rounds = [dict(each("turn", options.seconds, optimize)) for _ in range(options.rounds)]
-        times = {contender: [found[contender] for found in rounds] for contender in remotes}
-        for contender, ms in times.items():
-            ratio = statistics.median(next(iter(times.values()))) / statistics.median(ms)
-            print(
-                f"{name:16}{'with SGD' if optimize else 'no update':10}{contender:16}{statistics.median(ms):9.3f} ms "
-                f"({min(ms):.3f} to {max(ms):.3f})  {ratio:.2f}x of {next(iter(times))}  "
-                f"peak {peaks[contender]:.2f} GiB  compiled in {compile_s[contender]:.0f} s",
-                flush=True,
-            )
-    for contender, verdict in each("check"):
-        print(f"{name} {contender}: gradients {verdict}", flush=True)
-    for contender, table in each("profile", 30) if options.profile else ():
-        print(f"{name} {contender}: one step\n{table}", flush=True)
+
+class Contest:
+    """The contenders of one case. One that fails is reported and dropped."""
+
+    def __init__(self, name, remotes, call):
+        self.name, self.remotes, self.call = name, remotes, call
+
+    def each(self, method, *arguments):
+        found = {}
+        for contender, remote in list(self.remotes.items()):
+            try:
+                found[contender] = self.call(remote, method, *arguments)
+            except Failed as cause:
+                print(f"{self.name} {contender}: {method} failed: {cause}", flush=True)
+                if method != "check":
+                    self.remotes.pop(contender).close()
+        return found
+
+    def check(self):
+        self.compile_s = self.each("compile")
+        self.each("park", False)
+        self.peaks = self.each("peak_gib")
+        for contender, verdict in self.each("check").items():
+            print(f"{self.name} {contender}: gradients {verdict}", flush=True)
+        self.each("park", True)
+
+    def time(self, options):
+        self.each("park", False)
+        for optimize in (True, False) if CASES[self.name].optimizes else (False,):
+            rounds = [self.each("turn", options.seconds, optimize) for _ in range(options.rounds)]
+            times = {contender: [found[contender] for found in rounds] for contender in self.remotes}
+            for contender, ms in times.items():
+                base, median = next(iter(times)), statistics.median(ms)
+                print(
+                    f"{self.name:16}{'with SGD' if optimize else 'no update':10}{contender:16}{median:9.3f} ms "
+                    f"({min(ms):.3f} to {max(ms):.3f})  {statistics.median(times[base]) / median:.2f}x of {base}  "
+                    f"peak {self.peaks[contender]:.2f} GiB  compiled in {self.compile_s[contender]:.0f} s",
+                    flush=True,
+                )
+        for contender, table in self.each("profile", 30).items() if options.profile else ():
+            print(f"{self.name} {contender}: one step\n{table}", flush=True)
+        for remote in self.remotes.values():
+            remote.close()
 
 
 def main():
@@ -223,7 +271,6 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="Of one turn.")
     parser.add_argument("--profile", action="store_true")
-    parser.add_argument("--hurry", action="store_true", help="Time a case while later ones compile, which adds noise.")
     parser.add_argument("--limit", type=float, default=3600, help="Seconds for the whole run.")
     parser.add_argument("--logs", type=Path, help="A folder for what each process prints.")
     options = parser.parse_args()
@@ -248,14 +295,19 @@ def main():
                 )
                 cases[name][contender] = stack.enter_context(closing(remote))
         compiling = {x: threads.submit(call, x, "compile") for remotes in cases.values() for x in remotes.values()}
-        for future in () if options.hurry else compiling.values():
-            future.exception()
+        wait(compiling.values())
         print(f"torch {torch.__version__} on {options.device}, {torch.get_num_threads()} of {os.cpu_count()} CPUs")
-        for name, remotes in cases.items():
-            measure(name, remotes, compiling, call, options)
-            for remote in remotes.values():
-                remote.close()
-            print(f"{name} done at {time.monotonic() - start:.0f} s", flush=True)
+
+        def answer(remote, method, *arguments):
+            return compiling[remote].result() if method == "compile" else call(remote, method, *arguments)
+
+        contests = [Contest(name, remotes, answer) for name, remotes in cases.items()]
+        for contest in contests:
+            contest.check()
+        print(f"Checked at {time.monotonic() - start:.0f} s", flush=True)
+        before_timing()
+        for contest in contests:
+            contest.time(options)
 
 
 if __name__ == "__main__":

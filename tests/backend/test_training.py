@@ -214,6 +214,16 @@ def test_what_models_tell_autograd_is_kept(function):
     assert_gradients_match(Lambda(function, layer=nn.Linear(8, 8)), draws(5, 5))
 
 
+def test_a_checkpointed_block_with_dropout_draws_what_eager_draws():
+    block = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.2))
+    model, x = Lambda(lambda m, x: checkpoint(m.block, x, use_reentrant=False), block=block).train(), torch.randn(9, 8)
+    found = []
+    for run in (model, torch.compile(model, backend=backend)):
+        torch.manual_seed(1)
+        found.append(torch.autograd.grad(run(x).square().sum(), block[0].weight))
+    torch.testing.assert_close(*found)
+
+
 def test_gradients_accumulate_over_calls_that_are_in_flight_together():
     model = Lambda(lambda m, x: (m.layer(x) + m.a + m.b).tanh(), layer=nn.Linear(8, 8))
     model.a, model.b = nn.Parameter(torch.randn(8)), nn.Parameter(torch.randn(8))

@@ -1,6 +1,7 @@
 """Compiles a graph that needs gradients: its frozen part, then its lookups, then the rest with its backward pass."""
 
 import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch import fx
 
 from rowforge.backend import rows
@@ -10,7 +11,7 @@ from rowforge.backend.inference import Options, Traced
 from rowforge.backend.lookups import can_go_first, is_sparse
 from rowforge.core.graph import copy, is_random, mutates
 from rowforge.devices import gpu_among
-from rowforge.torch_compat import FakeTensor, is_module_state, tensors_of, with_inductor
+from rowforge.torch_compat import FakeTensor, is_module_state, tensors_of, with_aot_autograd, with_inductor
 
 
 def for_training(piece: Piece, options: Options) -> Compiled:
@@ -18,7 +19,7 @@ def for_training(piece: Piece, options: Options) -> Compiled:
     tensors = tensors_of([example(node) for node in graph.nodes])
     gpu, plain = gpu_among(tensors), is_plain(graph)
     if not gpu and not all(x.is_cpu for x in tensors):
-        return piece.module.forward
+        return _in_pytorch(piece)
     bucketed = [at for at, x in enumerate(piece.inputs) if isinstance(x, FakeTensor)]
     ahead: list[tuple[Cut, Compiled]] = []
     # AOTAutograd guards against aliases among arguments that are written, but only in the graph that Dynamo gave it.
@@ -30,7 +31,7 @@ def for_training(piece: Piece, options: Options) -> Compiled:
             ahead.append((cut, cut.first.module.forward))
             piece = cut.rest
     if any(map(is_sparse, piece.module.graph.nodes)):
-        run = piece.module.forward
+        run = _in_pytorch(piece)
     elif gpu:
         from rowforge.backend.rewrites import rewrite  # Imports Triton.
 
@@ -38,7 +39,7 @@ def for_training(piece: Piece, options: Options) -> Compiled:
             rewrite(piece.module)
         run = with_inductor(piece.module, piece.inputs)
     else:
-        run = rows.with_backward(piece, options)
+        run = rows.with_backward(piece, options) if plain else _in_pytorch(piece)
     whole = run
     for cut, first in reversed(ahead):
         whole = cut.joined(first, whole)
@@ -46,6 +47,17 @@ def for_training(piece: Piece, options: Options) -> Compiled:
         return whole
     # DistributedDataParallel rehearses each bucket's graph on fake tensors, which only AOTAutograd can take.
     return lambda *args: run(*piece.inputs) if isinstance(args[bucketed[0]], FakeTensor) else whole(*args)
+
+
+def _in_pytorch(piece: Piece) -> Compiled:
+    """Dynamo's form of a checkpoint leaves it to AOTAutograd to draw the same random numbers when it recomputes."""
+    if not any("checkpoint" in str(node.target) for node in piece.module.graph.nodes if node.op == "call_function"):
+        return piece.module.forward
+    stages = {
+        "fw_compiler": lambda module, _: make_boxed_func(module.forward),
+        "partition_fn": min_cut_rematerialization_partition,
+    }
+    return with_aot_autograd(piece.module, piece.inputs, (), **stages)
 
 
 def _frozen_part(piece: Piece, options: Options) -> tuple[Cut, Compiled] | None:
