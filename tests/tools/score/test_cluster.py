@@ -20,6 +20,7 @@ pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extr
 
 SCRIPT = """
 import json, os, signal, sys
+from contextlib import suppress
 from pathlib import Path
 from rowforge.cli.main import app
 from rowforge.tools.score import cluster, parts
@@ -32,9 +33,12 @@ class Mortal(cluster.Worker):
             import psutil  # Ray's own copy.
 
             driver = next(p for p in psutil.Process().parents() if p.pid == DRIVER)
-            processes = [driver, *driver.children(recursive=True)]
-            ends = {end.ip for p in processes for c in p.net_connections() for end in (c.laddr, c.raddr) if end}
-            (folder / "killed").write_text(json.dumps([sorted(ends), [" ".join(p.cmdline()) for p in processes]]))
+            ends, commands = set(), []
+            for process in (driver, *driver.children(recursive=True)):
+                with suppress(psutil.Error):  # Idle workers come and go.
+                    ends |= {end.ip for c in process.net_connections() for end in (c.laddr, c.raddr) if end}
+                    commands.append(" ".join(process.cmdline()))
+            (folder / "killed").write_text(json.dumps([sorted(ends), commands]))
             os.kill(os.getpid(), signal.SIGKILL)
         return super().__call__(parcel)
 
