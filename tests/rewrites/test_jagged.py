@@ -11,7 +11,7 @@ KEYS = 3
 
 def keyed_bags(m, dense, ids, lengths, weights=None):
     """As TorchRec takes a KeyedJaggedTensor apart."""
-    lengths = lengths.view(KEYS, lengths.numel() // KEYS)
+    lengths = lengths.view(KEYS, dense.shape[0] if m.by_dense else lengths.numel() // KEYS)
     counts = lengths.sum(1).tolist()
     offsets = torch.cat([lengths.new_zeros(KEYS, 1), lengths.cumsum(-1).to(lengths.dtype)], -1).unbind()
     parts = zip(
@@ -20,9 +20,11 @@ def keyed_bags(m, dense, ids, lengths, weights=None):
     return torch.cat([dense, *(bag(*arguments) for bag, *arguments in parts)], 1)
 
 
-def build(mode="sum"):
+def build(mode="sum", by_dense=False):
     bags = (nn.EmbeddingBag(10, 5, mode=mode, include_last_offset=True) for _ in range(KEYS))
-    return Lambda(keyed_bags, bags=nn.ModuleList(bags))
+    model = Lambda(keyed_bags, bags=nn.ModuleList(bags))
+    model.by_dense = by_dense
+    return model
 
 
 def draw(rows, weighted=False):
@@ -37,9 +39,10 @@ def test_lengths_need_no_sizes_from_the_data(mode, weighted, example):
     assert plan.fallback_ops == []
 
 
-def test_one_id_a_bag_in_the_example_binds_no_later_call():
+@pytest.mark.parametrize("by_dense", [False, True])
+def test_one_id_a_bag_in_the_example_binds_no_later_call(by_dense):
     example = torch.randn(4, 2), torch.randint(10, (4 * KEYS,)), torch.ones(4 * KEYS, dtype=torch.int32)
-    model = build()
+    model = build(by_dense=by_dense)
     assert rowforge.compile(model, example, strict=True).check(model, [draw(5), draw(9)]).passed
 
 

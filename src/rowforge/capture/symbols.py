@@ -44,8 +44,9 @@ def refined(extents: Extents, graph: fx.Graph, inputs: list[fx.Node]) -> Extents
     """Better symbols to trace with again, if the graph shows any."""
     if all(extent.symbol.startswith("equal") and extent.times == 1 for extent in extents.values()):
         groups = _tied(graph, {inputs[index]: (index, axis) for index, axis in extents})
-        if len(set(groups.values())) > len(set(extents.values())):
-            return {at: Extent("tied{}_{}".format(*groups[at]), extent.hint) for at, extent in extents.items()}
+        tied = {at: Extent("tied{}_{}_{}".format(*groups[at], x.hint), x.hint) for at, x in extents.items()}
+        if len(set(tied.values())) > len(set(extents.values())):
+            return tied
     return _as_multiples(extents, inputs)
 
 
