@@ -170,7 +170,7 @@ def test_a_graph_from_pt2e_runs_on_integer_products(model):
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
     x = torch.randn(64, 40)
-    program = torch.export.export(mlp(40, 48, 8), (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    program = torch.export.export(mlp(40, 48, 8), (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},), strict=True)
     quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
     observed = pt2e.prepare_pt2e(program.module(), quantizer)
     observed(x)

@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 
 from rowforge.capture.export import Exported
 from rowforge.capture.normalize import refuse_changing_weights
+from rowforge.capture.padding import zeroing_padding
 from rowforge.capture.recorded import Recorded
 from rowforge.capture.recorder import Unrecordable
 from rowforge.capture.traced import Attempt, Traced, solve
@@ -87,11 +88,6 @@ class _Capture:
             self.notes.append("The model's code fixes its batch size, so every call has to use the example's.")
         if not self._covers(self.shapes):
             self._add(self._trace(Attempt(self.shapes)))
-        if any(getattr(module, "use_nested_tensor", False) for module in self.model.modules()):
-            self.notes.append(
-                "Given a padding mask, PyTorch's nn.TransformerEncoder may put zeros at padded positions, and the "
-                "compiled one never does. If the model reads those, build it with enable_nested_tensor=False."
-            )
         state = tuple(name for name, weight in self.weights.items() if self._is_state(weight))
         return Captured(self.structure, tuple(self.variants), self.weights, state, tuple(self.notes))
 
@@ -101,7 +97,7 @@ class _Capture:
 
     def _trace(self, attempt: Attempt, tracers: Sequence[Any] = _TRACERS) -> Traced:
         try:
-            with capturing():
+            with capturing(), zeroing_padding(self.model):
                 return tracers[0](self.model, self.args, self.kwargs, attempt)
         except CaptureError:
             if len(tracers) == 1:

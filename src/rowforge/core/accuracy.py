@@ -141,8 +141,7 @@ class Reference:
         reason = f"PyTorch's own output {index} is off by {eager_error:.2g} of its largest value from its float64 run"
         if error > _ALIKE:
             return Verdict(False, error, eager_error, reason)
-        cause = "as when nn.TransformerEncoder zeroes padding unless it is built with enable_nested_tensor=False"
-        return Verdict(False, from_eager, eager_error, f"{reason}, {cause}", wrong=True)
+        return Verdict(False, from_eager, eager_error, f"{reason}, and the result is unlike PyTorch's", wrong=True)
 
     @property
     def _tie_limits(self) -> tuple[float, float]:
