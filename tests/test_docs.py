@@ -7,7 +7,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/precision.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{x}.md" for x in ("api", "precision", "sharing", "backward"))])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
