@@ -13,7 +13,7 @@ from torch import nn
 import rowforge
 from rowforge.core.errors import BadInput, Unsupported
 from rowforge.models import dlrm
-from rowforge.runtime import files
+from rowforge.runtime import files, saved
 
 SMALL = dlrm.PRESETS["small"]
 
@@ -34,7 +34,7 @@ def rewrite(path, change):
         metadata = file.metadata()
     weights = {name: weight.clone() for name, weight in load_file(path).items()}
     change(metadata, weights)
-    save_file(weights, path, metadata)
+    save_file(weights, path, metadata | {"checksum": saved.checksum(metadata, weights)})
 
 
 def test_a_loaded_model_gives_the_same_bits_and_can_replace_its_file(fast, path):
@@ -99,6 +99,24 @@ def replacing(old, new):
 def test_a_bad_file_is_refused_by_name(path, change, message):
     rewrite(path, change)
     with pytest.raises(BadInput, match=f"ranker.rowforge .*{message}"):
+        rowforge.load(path)
+
+
+def test_a_changed_weight_or_number_is_refused(path):
+    whole = path.read_bytes()
+    for changed in (whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:], whole.replace(b", 1]}", b", 2]}")):
+        path.write_bytes(changed)
+        with pytest.raises(BadInput, match=r"ranker\.rowforge is damaged: its checksum"):
+            rowforge.load(path)
+
+
+def test_a_large_table_is_checked_by_samples(tmp_path):
+    path = tmp_path / "a"
+    rowforge.compile(nn.Embedding(300_000, 16).eval(), (torch.arange(9),)).save(path)
+    assert rowforge.load(path)(torch.arange(3)).shape == (3, 16)
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    with pytest.raises(BadInput, match="checksum"):
         rowforge.load(path)
 
 

@@ -1,6 +1,7 @@
 """The `.rowforge` file: safetensors, with the graphs as JSON in its metadata. docs/format.md is its definition."""
 
 import json
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ from rowforge.torch_compat import tree_flatten, tree_unflatten
 VERSION = 2
 
 _CPU = torch.device("cpu")
+_CHECKED_WHOLE = 1 << 24  # Bytes. To read all of a larger table would take many times as long as the rest of loading.
+_SAMPLES, _SAMPLE = 16, 1 << 16
 
 
 def write(path: Path, captured: Captured, features: Any) -> None:
@@ -50,7 +53,18 @@ def write(path: Path, captured: Captured, features: Any) -> None:
         metadata = {"rowforge": str(VERSION), "model": json.dumps(model), "features": json.dumps(features)}
     except (TypeError, ValueError) as error:
         raise BadInput(f"features has to be plain JSON data: {error}.") from error
-    write_tensors(path, {name: x for name, x in captured.weights.items() if isinstance(x, Tensor)}, metadata)
+    tensors = {name: x for name, x in captured.weights.items() if isinstance(x, Tensor)}
+    write_tensors(path, tensors, metadata | {"checksum": checksum(metadata, tensors)})
+
+
+def checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
+    total = zlib.crc32((metadata["model"] + metadata["features"]).encode())
+    for tensor in (tensors[name] for name in sorted(tensors) if tensors[name].numel()):
+        stored = tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+        if len(stored) > _CHECKED_WHOLE:
+            stored = stored.unfold(0, _SAMPLE, (len(stored) - _SAMPLE) // (_SAMPLES - 1)).flatten()
+        total = zlib.crc32(stored.cpu().numpy().data, total)
+    return f"{total:08x}"
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
@@ -76,6 +90,8 @@ def read(path: Path, device: torch.device | None = None) -> tuple[Captured, Any]
     if metadata["rowforge"] not in map(str, range(1, VERSION + 1)):
         raise BadInput(f"{path} has format version {metadata['rowforge']}, and this is {VERSION}. Upgrade rowforge.")
     try:
+        if metadata["rowforge"] != "1" and metadata.get("checksum") != checksum(metadata, weights):
+            raise ValueError("its checksum is wrong.")
         return _decode_model(json.loads(metadata["model"]), weights, device), json.loads(metadata["features"])
     except (MemoryError, torch.OutOfMemoryError):
         raise
