@@ -1,4 +1,4 @@
-"""The peers' own ways to int8 and FP8, each with its default recipe."""
+"""The peers' own ways to int8 and FP8, each with its usual recipe."""
 
 import copy
 from collections.abc import Iterable
@@ -28,7 +28,8 @@ def int8_module(job: Job, flat: Flat) -> nn.Module:
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
     recipe = x86.get_default_x86_inductor_quantization_config(reduce_range=_saturates())
-    quantizer = x86.X86InductorQuantizer().set_global(recipe)
+    # Set globally, it would also quantize the operands of elementwise products, which makes a cross layer slower.
+    quantizer = x86.X86InductorQuantizer().set_function_type_qconfig(F.linear, recipe)
     # torchao 0.17 finds no linear layer in a graph that wasn't exported strictly.
     observed = prepare_pt2e(torch.export.export(flat, flat.example, strict=True).module(), quantizer)
     for batch in job.task.calibration:
