@@ -21,7 +21,7 @@ class LookupEmitter:
         self.row_bytes = self.width * step.table.buffer.dtype.itemsize
         self.bags = math.prod(step.out.shape[:-1])
         self.table, self.table_rows = scope.pointers[step.table.buffer], scope.counts[step.table.buffer]
-        self.ahead = min(max(_LINES_AHEAD // math.ceil(self.row_bytes / LINE), 2), 48)
+        self.ahead = max(_LINES_AHEAD // math.ceil(self.row_bytes / LINE), 2)
         # Bytes add up in 16-bit lanes, which takes a third of the instructions.
         self.in_halves = self.table.element is S8 and step.mode != "max" and step.weights is None
         self.lanes = scope.target.lanes * (2 if self.in_halves else 1)
