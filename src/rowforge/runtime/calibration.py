@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,13 +13,15 @@ from torch.nn import functional
 from rowforge.core import ops
 from rowforge.core.accuracy import run_apart
 from rowforge.core.errors import BadInput
-from rowforge.core.graph import arguments, copy, family, inputs, prune, value, weights
+from rowforge.core.graph import arguments, copy, family, inputs, prune, value
 from rowforge.core.layouts import restore_layouts
 from rowforge.rewrites.precision import DTYPES, Choice, narrowed, products, scales_of
 from rowforge.rewrites.rule import replace
 from rowforge.runtime.cpus import gains_from_seven_bits
+from rowforge.runtime.executable import Executable, Staged
+from rowforge.runtime.plan import Plan
 from rowforge.runtime.tables import narrow_table
-from rowforge.torch_compat import without_autocast
+from rowforge.torch_compat import tensors_of
 
 aten = torch.ops.aten
 
@@ -42,11 +44,11 @@ class Calibration:
         self._narrow: dict[tuple[str, str], dict[str, Tensor]] = {}
         self._effects: dict[frozenset[tuple[str, str]], float] = {}
         self._trials: list[Call] = []
-        results, rows = [], 0
+        results, rows, surveying = [], 0, cache(lambda graph: _runner(self._surveyed(graph), tensors))
         for number, (graph, given) in enumerate(calls):
             _refuse_non_finite(number, graph, given)
             try:
-                outputs = _run(self._surveyed(graph), tensors, given)
+                outputs = surveying(graph)(given)
             except (IndexError, RuntimeError) as error:
                 raise BadInput(f"The model fails on calibration batch {number}: {error}") from error
             if not all(x.isfinite().all() for x in outputs):
@@ -95,8 +97,9 @@ class Calibration:
         key = frozenset(choice.items())
         if key not in self._effects:
             tensors = {**self._weights, **self.tensors(choice)}
+            narrow = cache(lambda graph: _runner(narrowed(graph, choice), tensors))
             try:
-                results = [_run(narrowed(graph, choice), tensors, given) for graph, given in self._trials]
+                results = [narrow(graph)(given) for graph, given in self._trials]
                 outputs = map(_lines, zip(*results, strict=True))
                 self._effects[key] = max(map(_harm, outputs, self._exact))
             except (IndexError, RuntimeError):  # A layer whose result is used as an id, or sets a size.
@@ -149,7 +152,8 @@ def _refuse_non_finite(number: int, graph: fx.Graph, given: Sequence[Tensor]) ->
             raise BadInput(f"{node.meta['argument']} has a NaN or an infinity in calibration batch {number}.")
 
 
-def _run(graph: fx.Graph, tensors: Mapping[str, Any], given: Sequence[Tensor]) -> list[Tensor]:
+def _runner(graph: fx.Graph, tensors: Mapping[str, Any]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """Runs it in PyTorch. The weights are folded once, since the data may come in a thousand batches of one row."""
     graph = copy(graph)
     restore_layouts(graph)
     for lookup, narrow in ((ops.bag, _bag_of_narrow_rows), (aten.embedding.default, _narrow_rows)):
@@ -158,14 +162,9 @@ def _run(graph: fx.Graph, tensors: Mapping[str, Any], given: Sequence[Tensor]) -
                 with graph.inserting_before(node):
                     replace(node, graph.call_function(narrow, (cast.args[0], *node.args[1:])))
     prune(graph)
-    forward, order = fx.GraphModule({}, graph).forward, graph.find_nodes(op="placeholder")
-
-    def call(fixed: dict[fx.Node, Any], *args: Tensor) -> Any:
-        return forward(*map((fixed | dict(zip(inputs(graph), args, strict=True))).__getitem__, order))
-
-    with without_autocast():
-        outputs = run_apart(partial(call, {x: tensors[x.meta["weight"]] for x in weights(graph)}), tuple(given))
-    return [x for x in outputs if isinstance(x, Tensor)]
+    executable = Executable(Staged(graph, Plan([], [])))
+    run = partial(executable.run, executable.fold(tensors, {}))
+    return lambda given: tensors_of(run_apart(run, tuple(given)))
 
 
 def _narrow_rows(table: Tensor, ids: Tensor, *_: Any) -> Tensor:
