@@ -14,6 +14,7 @@ import torch
 import rowforge
 from rowforge.core.accuracy import Reference
 from rowforge.tools.bench.contenders import use_inductor
+from rowforge.tools.machine import keep_freed_memory
 from rowforge.tools.timing import Callers, Timing, synchronized
 
 MODELS = ["deepfm", "wide_and_deep", "dcn_v2", "dcn_v2_full_rank", "fibinet", "din", "bst", "mmoe", "ple"]
@@ -70,6 +71,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     use_inductor(freezing=True)
+    keep_freed_memory()
     print("| Model | Inductor, ms | Unshared, ms | Shared, ms | Against Inductor | Spread |\n" + "| --- " * 6 + "|")
     ratios = []
     for name in options.models:
