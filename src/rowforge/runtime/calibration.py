@@ -152,7 +152,7 @@ def _refuse_non_finite(number: int, graph: fx.Graph, given: Sequence[Tensor]) ->
             raise BadInput(f"{node.meta['argument']} has a NaN or an infinity in calibration batch {number}.")
 
 
-def _runner(graph: fx.Graph, tensors: Mapping[str, Any]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+def _runner(graph: fx.Graph, tensors: Mapping[str, Any]) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
     """Runs it in PyTorch. The weights are folded once, since the data may come in a thousand batches of one row."""
     graph = copy(graph)
     restore_layouts(graph)
