@@ -1,6 +1,6 @@
 """Sends a graph to the back end for its device."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -31,15 +31,15 @@ class Compiler:
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
             raise BadInput(f"threads has to be a whole number from 1 up, not {self.threads!r}.")
 
-    def stage(self, graph: fx.Graph, *, pack: bool = True) -> Staged:
-        """`pack` is False where weights are live, and laying them out anew on each call would cost too much."""
+    def stage(self, graph: fx.Graph, *, pack: bool = True, live: Collection[str] = ()) -> Staged:
+        """`live` weights are read on each call. Without `pack`, they aren't laid out anew each time."""
         device, fp8 = gpu_among(value(node) for node in graph.nodes if is_tensor(node)), self.precision == "fp8"
         if fp8 and not (device and has_fp8(device)):
             raise Unsupported('precision="fp8" needs Triton, and the model on one NVIDIA GPU from Ada or Hopper on.')
         if device:
             from rowforge.gpu.stage import stage  # Imports Triton.
 
-            return stage(graph, device, pack=pack, fp8=fp8)
+            return stage(graph, device, pack=pack, fp8=fp8, live=live)
         return stage_regions(graph, self._cpu, pack=pack)
 
     @cached_property

@@ -57,7 +57,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(
             Compiler,
             "stage",
-            lambda self, graph, pack=True: stage(graph, DEVICE, pack=pack, fp8=self.precision == "fp8"),
+            lambda self, graph, **how: stage(graph, DEVICE, fp8=self.precision == "fp8", **how),
         )
     torch.manual_seed(0)
     return Harness()

@@ -51,7 +51,7 @@ def test_a_padded_body_gives_the_real_rows_whatever_ran_before(gpu, runners):
     recording = Recording(program, constants, first, rounded)
     for ads, users in ((72, 36), (65, 33), (70, 34)):
         inputs = gpu.put(draw(ads, users))
-        recording.feed(inputs)
+        recording.feed(constants, inputs)
         recording.results = program.body(lane_of(gpu.device), constants, *recording.crossing)
         torch.testing.assert_close(recording.collect(program.key(inputs)), list(model(*inputs)))
 

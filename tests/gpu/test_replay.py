@@ -1,4 +1,5 @@
 import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -103,3 +104,38 @@ def test_the_backend_follows_live_weights_unless_frozen(gpu, freeze):
             torch.testing.assert_close(fast(*inputs), before := model(*inputs))
         model.weights[3].data.mul_(2)
         torch.testing.assert_close(fast(*inputs), before if freeze else 2 * before)
+
+
+def test_graphs_follow_live_weights_that_change_move_or_are_another_models(real_gpu, replays):
+    torch.compiler.reset()
+    first, second = build(real_gpu), build(real_gpu)
+    inputs = real_gpu.put(draw(7))
+
+    def agrees(model):
+        with torch.no_grad(), real_gpu.autocast():
+            for _ in range(3):
+                torch.testing.assert_close(fast(model, *inputs), model(*inputs), atol=0.03, rtol=0.03)
+
+    fast = torch.compile(lambda model, *inputs: model(*inputs), backend=backend)
+    agrees(first)
+    first.weights[2].data.neg_()
+    agrees(first)
+    assert len(set(replays)) == 1
+    old = first.weights[1].data
+    first.weights[1].data = -old
+    agrees(first)
+    agrees(second)
+    assert len(set(replays)) == 3
+    storage = weakref.ref(second.weights[0].untyped_storage())
+    second.cpu()
+    assert storage() is None
+
+
+def test_a_model_without_ids_can_be_part_of_the_callers_own_graph(real_gpu):
+    model = real_gpu.model(lambda w, x: F.linear(F.linear(x * 2, w[0]).sin(), w[0]).cos(), (8, 8))
+    fast, x = real_gpu.matches_eager(model, lambda n: (torch.randn(n, 8),)), real_gpu.put(torch.randn(37, 8))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = fast(x)
+    x.neg_()
+    graph.replay()
+    torch.testing.assert_close(result, model(x))

@@ -12,7 +12,7 @@ from functorch.compile import make_boxed_func
 from gradients import GradientReference, differentiate, with_gradients
 from torch import nn
 
-from rowforge.backend import backend, casts, training
+from rowforge.backend import backend, training
 from rowforge.core.errors import OutOfRange
 from rowforge.models import dcn, dlrm, shape_tokenizer, wukong
 from rowforge.torch_compat import with_aot_autograd
@@ -55,9 +55,7 @@ def test_wukong(gpu, calls):
 
 
 @pytest.mark.parametrize("freeze", [False, True])
-def test_a_frozen_encoder_under_its_adapter_never_reaches_inductor(gpu, calls, freeze, monkeypatch):
-    together = casts.cast_together
-    monkeypatch.setattr(casts, "cast_together", lambda *args: calls.update(casts=len(args[0])) or together(*args))
+def test_a_frozen_encoder_under_its_adapter_never_reaches_inductor(gpu, calls, freeze):
     config = replace(shape_tokenizer.PRESETS["small"], points=24, blocks=2)
     encoder = shape_tokenizer.build(config).tokenizer.encoder
     model = nn.Sequential(encoder, nn.Linear(config.width, 8), nn.Tanh()).to(gpu.device)
@@ -70,7 +68,6 @@ def test_a_frozen_encoder_under_its_adapter_never_reaches_inductor(gpu, calls, f
     reference = GradientReference(gradients(model, model, gpu.half), gradients(double, double, None), batches)
     assert (verdict := reference.judge(gradients(model, fast, gpu.half))).passed, verdict.reason
     assert calls["linear"] == 1 and not calls["scaled_dot_product_attention"]
-    assert calls["casts"] == 0 if freeze else calls["casts"] > 20 * len(batches)
 
 
 @pytest.mark.parametrize("kind", [dlrm, dcn])

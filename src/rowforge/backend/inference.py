@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.backend.casts import merge_casts
 from rowforge.backend.dynamo import Compiled, Piece
 from rowforge.capture.normalize import Parameter, normalize, refuse_changing_weights
 from rowforge.core.errors import BadInput, Overlap
@@ -91,10 +90,7 @@ def _live(
     order, analysis = [*weights.values(), *inputs], Analysis(graph)
 
     def build(*, pack: bool) -> Compiled:
-        staged = compiler.stage(graph, pack=pack)
-        if not any(map(mutates, graph.nodes)):
-            merge_casts(staged.graph, weights)
-        executable = Executable(staged, live=list(weights))
+        executable = Executable(compiler.stage(graph, pack=pack, live=weights), live=list(weights))
         run, folded = executable.run, executable.fold(constants, {})
         return lambda *args: run(folded, *map(args.__getitem__, order))
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -30,8 +30,9 @@ class Program:
     the head, which is the kernels that read them. It writes to fixed buffers, and the body is replayed from there.
     """
 
-    def __init__(self, fusion: Fusion, device: torch.device) -> None:
+    def __init__(self, fusion: Fusion, device: torch.device, live: Collection[fx.Node]) -> None:
         graph, self.faults, self.device = fusion.launches, fusion.faults, device
+        self.live = [at for at, node in enumerate(fusion.constants) if node in live]
         context, constants, *inputs = graph.find_nodes(op="placeholder")
         nodes = [node for node in graph.nodes if node.op != "placeholder"]
         anywhere = {context, constants, *constants.users}
@@ -46,6 +47,7 @@ class Program:
         self.copied = [at for at, node in enumerate(crossing) if is_tensor(node) and not _is_buffer(node)]
         self.checks_in_body = any(isinstance(node.meta.get("kernel"), Bags | Check) for node in body)
         self.replayable = sum(map(launches, body)) > 1 and all(_is_capturable(node, device) for node in nodes)
+        self.replayable &= all(_is_told_by_address(fusion.constants[at]) for at in self.live)
         axes = _deciding_axes(fusion, [*(node for node in nodes if not is_alias(node)), *crossing])
         self.axes = list(axes.values())
         extents = [None if isinstance(extent, fx.Node) else extent for extent in axes]
@@ -54,6 +56,10 @@ class Program:
     def key(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """Calls with the same key can share a CUDA graph. The number of ids in a jagged input is no part of it."""
         return tuple([inputs[at] if axis is None else inputs[at].size(axis) for at, axis in self.axes])
+
+
+def _is_told_by_address(weight: fx.Node) -> bool:
+    return is_tensor(weight) and value(weight).layout == torch.strided and is_static(sizes(weight))
 
 
 def _is_buffer(node: fx.Node) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a program with one set of weights: launch by launch, or as a CUDA graph for sizes that keep coming back."""
+"""Runs a program: launch by launch, or as a CUDA graph for sizes that keep coming back."""
 
 import os
 import threading
@@ -73,7 +73,7 @@ class Recording:
 
     def __init__(self, program: Program, constants: Sequence[Any], inputs: Sequence[Any], bucket: Any = None) -> None:
         self._buffers = Buffers(lane_of(program.device))
-        self._program, self._constants, self._padding = program, constants, bucket and program.padding
+        self._program, self._padding = program, bucket and program.padding
         self.crossing = list(program.head(self._buffers, constants, *inputs))
         places = {id(x): place for place, x in enumerate(self._buffers.lent)}
         for at, x in enumerate(self.crossing):
@@ -95,9 +95,9 @@ class Recording:
     def bytes(self) -> int:
         return sum(x.nbytes for x in tensors_of([self.crossing, self.results]))
 
-    def feed(self, inputs: Sequence[Any]) -> None:
+    def feed(self, constants: Sequence[Any], inputs: Sequence[Any]) -> None:
         self._buffers.lent.clear()
-        crossing = self._program.head(self._buffers, self._constants, *inputs)
+        crossing = self._program.head(self._buffers, constants, *inputs)
         self._buffers.lent.clear()
         for at in self._program.copied:
             fixed, x = self.crossing[at], crossing[at]
@@ -109,8 +109,8 @@ class Recording:
             results[at] = results[at][: key[which] * times]
         return [x.clone() if isinstance(x, Tensor) else x for x in results]
 
-    def capture(self, pool: Any) -> None:
-        program, constants, lane = self._program, self._constants, lane_of(self._program.device)
+    def capture(self, constants: Sequence[Any], pool: Any) -> None:
+        program, lane = self._program, lane_of(self._program.device)
         caller, self.graph = lane.follow(), torch.cuda.CUDAGraph()
         body = TwoStreams(program.body, [lane, constants, *self.crossing], lane.side)
         lane.capturing.wait_stream(caller)
@@ -125,22 +125,32 @@ class Recording:
 
 
 class Runner:
+    """A graph reads live weights by address, so it sees writes to them, keeps none alive, and serves only there."""
+
     def __init__(self, program: Program, *constants: Any) -> None:
-        self._program, self._constants, self._lane = program, constants, lane_of(program.device)
+        self._program, self._lane = program, lane_of(program.device)
+        self._constants: Sequence[Any] = constants
         self.recordings: dict[Any, Recording] = {}
         self.buckets: dict[Any, Recording] = {}
         self._seen: Counter[Any] = Counter()
 
-    def run(self, *inputs: Any) -> Sequence[Any]:
-        program, lane = self._program, self._lane
+    def run(self, live: Sequence[Tensor], *inputs: Any) -> Sequence[Any]:
+        program, lane, constants = self._program, self._lane, self._constants
         if lane.real and torch.cuda.current_device() != lane.device.index:
             with torch.cuda.device(lane.device):
-                return self.run(*inputs)
+                return self.run(live, *inputs)
+        if live:
+            constants = [*constants]
+            for at, weight in zip(program.live, live, strict=True):
+                constants[at] = weight
         with lane.lock:
             try:
-                key = program.key(inputs)
-                recording = self._recording(key, inputs) if program.replayable and lane.records else None
-                results = self._replay(recording, key, inputs) if recording else self._launch(inputs)
+                key, recording = program.key(inputs), None
+                if program.replayable and lane.records and not torch.cuda.is_current_stream_capturing():
+                    recording = self._recording(key, tuple(map(Tensor.data_ptr, live)), constants, inputs)
+                results = (
+                    self._replay(recording, key, constants, inputs) if recording else self._launch(constants, inputs)
+                )
             except BaseException:
                 if lane.real:  # A kernel that is still queued must not leave its fault to the next call.
                     torch.cuda.current_stream().synchronize()
@@ -151,16 +161,16 @@ class Runner:
                 raise program.faults.error(word)
         return results
 
-    def _launch(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        results: Sequence[Any] = self._program.whole(self._lane, self._constants, *inputs)
+    def _launch(self, constants: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+        results: Sequence[Any] = self._program.whole(self._lane, constants, *inputs)
         if self._program.faults and self._lane.real:
             torch.cuda.current_stream().synchronize()
         return results
 
-    def _replay(self, recording: Recording, key: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+    def _replay(self, recording: Recording, key: Any, constants: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
         program, lane = self._program, self._lane
         stream = lane.follow()
-        recording.feed(inputs)
+        recording.feed(constants, inputs)
         if program.faults and not program.checks_in_body:
             lane.checked.record(stream)
         recording.graph.replay()
@@ -171,17 +181,19 @@ class Runner:
             lane.checked.synchronize()
         return results
 
-    def _recording(self, key: Any, inputs: Sequence[Any]) -> Recording | None:
+    def _recording(self, key: Any, addresses: Any, constants: Sequence[Any], inputs: Sequence[Any]) -> Recording | None:
         """Sizes are recorded the second time that they are seen, while there is room, and so are buckets."""
-        if (found := self.recordings.get(key)) or 0 in key:
+        if (found := self.recordings.get(exact := (addresses, key))) or 0 in key:
             return found
-        if len(self.recordings) < MOST_GRAPHS and self._is_second(key) and (found := self._record(inputs)):
-            return self.recordings.setdefault(key, found)
-        if not self._program.padding or (found := self.buckets.get(bucket := self._program.padding.round_up(key))):
-            return found
-        if len(self.buckets) < MOST_BUCKETS and self._is_second((bucket,)) and (found := self._record(inputs, bucket)):
-            self.buckets[bucket] = found
-        return found
+        if len(self.recordings) < MOST_GRAPHS and self._is_second(exact) and (found := self._record(constants, inputs)):
+            return self.recordings.setdefault(exact, found)
+        if not self._program.padding:
+            return None
+        rounded = addresses, (bucket := self._program.padding.round_up(key))
+        is_new = rounded not in self.buckets and len(self.buckets) < MOST_BUCKETS
+        if is_new and self._is_second((rounded,)) and (found := self._record(constants, inputs, bucket)):
+            self.buckets[rounded] = found
+        return self.buckets.get(rounded)
 
     def _is_second(self, sighting: Any) -> bool:
         if len(self._seen) == _MOST_SIZES_COUNTED:
@@ -189,14 +201,14 @@ class Runner:
         self._seen[sighting] += 1
         return self._seen[sighting] == 2
 
-    def _record(self, inputs: Sequence[Any], bucket: Any = None) -> Recording | None:
+    def _record(self, constants: Sequence[Any], inputs: Sequence[Any], bucket: Any = None) -> Recording | None:
         others = [*self.recordings.values(), *self.buckets.values()]
         with torch.inference_mode(False), torch.no_grad():  # Later calls write to its buffers, in any mode.
-            recording = Recording(self._program, self._constants, inputs, bucket)
+            recording = Recording(self._program, constants, inputs, bucket)
             if sum(each.bytes for each in (*others, recording)) > self._lane.room:
                 return None
             try:
-                recording.capture(others[0].graph.pool() if others else None)
+                recording.capture(constants, others[0].graph.pool() if others else None)
             except RuntimeError as error:
                 warnings.warn(f"These sizes will run without a CUDA graph: {error}", stacklevel=2)
                 return None

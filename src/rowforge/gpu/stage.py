@@ -1,6 +1,7 @@
 """The GPU pipeline: rewrite, fuse, compile, and wrap the result as one call."""
 
 import operator
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -35,8 +36,10 @@ from rowforge.runtime.plan import Plan
 aten = torch.ops.aten
 
 
-def stage(graph: fx.Graph, device: torch.device, *, pack: bool = True, fp8: bool = False) -> Staged:
-    """On the CPU device, kernels run under Triton's interpreter."""
+def stage(
+    graph: fx.Graph, device: torch.device, *, pack: bool = True, fp8: bool = False, live: Collection[str] = ()
+) -> Staged:
+    """What is made of `live` weights is part of the program. On the CPU, kernels run under Triton's interpreter."""
     if depends_on_layout(graph) or any(map(mutates, graph.nodes)):
         reason = "the model writes to an argument, or reads memory by address"
         calls = [node for node in graph.nodes if node.op == "call_function" and is_tensor(node)]
@@ -45,7 +48,8 @@ def stage(graph: fx.Graph, device: torch.device, *, pack: bool = True, fp8: bool
         return Staged(graph, Plan([], [Fallback(operator_name(node), node.name, reason) for node in calls]))
     layouts = graph.output_node().meta
     graph = prepare(graph, device, pack=pack, fp8=fp8)
-    constant = derived_from(graph, weights(graph))
+    changing = {node for node in weights(graph) if node.meta["weight"] in live}
+    constant = derived_from(graph, set(weights(graph)) - changing) | changing
     returned = outputs(graph)
     # Views of weights stay outside, where the executable sees them and hands out copies.
     chains = (view_chain(x) for x in returned if isinstance(x, fx.Node))
@@ -66,13 +70,14 @@ def stage(graph: fx.Graph, device: torch.device, *, pack: bool = True, fp8: bool
     for node in graph.nodes:
         if node.op == "placeholder" or node in constant:
             copies[node] = staged.node_copy(node, copies.__getitem__)
-    program = Program(fusion, device)
+    program = Program(fusion, device, changing)
 
     def bind(*constants: Any) -> Runner:
         return Runner(program, *constants)
 
-    runner = staged.call_function(bind, tuple(copies[node] for node in fusion.constants))
-    results = staged.call_function(Runner.run, (runner, *(copies[node] for node in inputs(graph))))
+    runner = staged.call_function(bind, tuple(None if x in changing else copies[x] for x in fusion.constants))
+    current = tuple(copies[fusion.constants[at]] for at in program.live)
+    results = staged.call_function(Runner.run, (runner, current, *(copies[node] for node in inputs(graph))))
     copies |= {node: staged.call_function(operator.getitem, (results, at)) for at, node in enumerate(varying)}
     for view in outer:
         copies[view] = staged.node_copy(view, copies.__getitem__)
