@@ -15,7 +15,12 @@ from rowforge.rows.layout import LINE
 
 _RUN = 64  # Keys.
 _ACROSS = 3  # Vectors of queries in a tile.
-_TILES = 6  # That share each run while it is in cache.
+_TILES = 12  # That share each run while it is in cache.
+
+
+def queries_together(target: Target) -> int:
+    """So many share one pass over the keys."""
+    return _TILES * _ACROSS * target.lanes
 
 
 def workspace_bytes(target: Target, step: Attention) -> int:
@@ -42,7 +47,7 @@ class AttentionEmitter:
         with code.repeat(lambda: done.get() < scope.rows):
             start = done.get()
             sequence, place = (scope.first + start) // step.queries, (scope.first + start) % step.queries
-            count = (scope.rows - start).min(step.queries - place).min(_TILES * self.across)
+            count = (scope.rows - start).min(step.queries - place).min(queries_together(scope.target))
             with code.loop(0, self.heads) as head:
                 self._begin(start, count, head)
                 with code.loop(0, step.length, _RUN) as key:

@@ -41,8 +41,11 @@ class Memory:
         layout = lay_out(program)
         products = [step for step in program.steps if isinstance(step, Product)]
         workspaces = [workspace_bytes(target, step) for step in products]
-        workspaces += [attention.workspace_bytes(target, x) for x in program.steps if isinstance(x, Attention)]
+        attentions = [step for step in program.steps if isinstance(step, Attention)]
+        workspaces += [attention.workspace_bytes(target, step) for step in attentions]
         chunk = max((packing_of(target, step).chunk for step in products), default=target.chunk)
+        if any(4 * step.length * step.query.size > _BLOCK_BYTES for step in attentions):  # Keys come from memory.
+            chunk = max(chunk, attention.queries_together(target))
         # Every block reads all the weights, so where those are large it had better spill out of the cache itself.
         room = max(_BLOCK_BYTES, sum(step.weight.buffer.nbytes for step in products) // 2)
         block = min(max(room // layout.row_bytes, 16), chunk)
