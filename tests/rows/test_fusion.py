@@ -34,6 +34,11 @@ def test_a_long_chain_stays_small():
     assert len(plan.steps) <= 20
 
 
+def test_terms_too_many_for_the_cache_are_summed_as_they_are_made():
+    model = Lambda(lambda m, x: (x.unsqueeze(1) * m.kernel).sum(-1), kernel=torch.randn(16, 300, 16))
+    assert not assert_matches_eager(model, floats([300, 16]), (1, 19)).fallback_ops
+
+
 def test_a_row_too_large_for_the_cache_is_left_to_aten():
     plan = assert_matches_eager(nn.Tanh(), floats([70_000]), (1, 2), example=2)
     assert "fit in cache" in plan.fallback_ops[0].reason

@@ -106,8 +106,10 @@ class Partition:
             if has_effect(node):
                 raise Unsupported(NO_RULE)
             row.add(node)
-            row.scratch(row.shape, row.dtype)
-            if any(buffer.per_row and buffer.nbytes > LARGEST_ROW for buffer in row.buffers):
+            buffers = {source.node: buffer for source, buffer in row.operands.items()}
+            buffers[node] = row.scratch(row.shape, row.dtype).buffer
+            unstored = [buffer for x, buffer in buffers.items() if _is_summed(x) and (x is node or x in self.sources)]
+            if any(x.per_row and x.nbytes > LARGEST_ROW and x not in unstored for x in row.buffers):
                 raise Unsupported(f"a row of {math.prod(row.shape):,} values or its input doesn't fit in cache")
             self.sources[node] = list(row.operands)
         except Unsupported as obstacle:
@@ -174,6 +176,11 @@ class Partition:
                 limit = numbers[x] if whole else numbers[node]
                 latest[x] = min(latest.get(x, limit), limit)
         return numbers
+
+
+def _is_summed(node: fx.Node) -> bool:
+    """A matrix product that is spelled as a broadcast and a sum. Its terms are added as they are made."""
+    return node.target is aten.mul.Tensor and [user.target for user in node.users] == [aten.sum.dim_IntList]
 
 
 def _is_image(node: fx.Node) -> bool:
