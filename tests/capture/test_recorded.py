@@ -2,11 +2,12 @@
 
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
-from harness import Lambda, floats
+from harness import Lambda, assert_matches_eager, floats
 from torch import nn
 
 import rowforge
@@ -94,3 +95,24 @@ def test_other_threads_can_write_while_a_model_is_exported(capfd):
     with pytest.raises(CaptureError):
         rowforge.compile(Lambda(forward), floats([3])(4))
     assert set(capfd.readouterr().err.splitlines()) == {"from another thread"}
+
+
+def test_a_write_to_a_part_of_unbind_leaves_the_batch_free():
+    def forward(_, x):
+        y = x * 2
+        y.unbind(1)[2].add_(1)
+        return y
+
+    assert_matches_eager(Lambda(forward), floats([4]))
+
+
+@pytest.mark.parametrize("dynamic_shapes", [None, {"args": ({0: torch.export.Dim.AUTO},)}])
+def test_no_fake_stays_on_a_helper_object(dynamic_shapes):
+    def forward(model, x):
+        model.notes.last = x * 2
+        return model.notes.last + 1
+
+    model, x = Lambda(forward), torch.randn(5, 4)
+    model.notes = SimpleNamespace()
+    rowforge.compile(model, (x,), dynamic_shapes=dynamic_shapes)
+    assert type(model.notes.last) is torch.Tensor and model.notes.last.shape == x.shape

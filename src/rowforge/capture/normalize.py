@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from rowforge.core.errors import CaptureError
 from rowforge.core.graph import (
+    arguments,
     call,
     copy,
     fake_mode,
@@ -95,6 +96,13 @@ def drop_private_writes(graph: fx.Graph) -> None:
         if signature(value(result)) == signature(value(written)):
             written.replace_all_uses_with(result, node.__lt__)
             graph.erase_node(node)
+
+
+def unbind_as_selects(graph: fx.Graph) -> None:
+    """Functionalizing a write to a part of `unbind` would fix every size."""
+    for node in graph.find_nodes(op="call_function", target=aten.unbind.int):
+        for part in [user for user in node.users if user.target is operator.getitem]:
+            part.target, part.args = aten.select.int, (*arguments(node).values(), part.args[1])
 
 
 def refuse_changing_weights(graph: fx.Graph) -> None:

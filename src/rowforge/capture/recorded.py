@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from rowforge.capture.normalize import Parameter, drop_private_writes, normalize
+from rowforge.capture.normalize import Parameter, drop_private_writes, normalize, unbind_as_selects
 from rowforge.capture.recorder import Recorder, Unrecordable, nested
 from rowforge.capture.symbols import Extents, refined, shared_extents
 from rowforge.capture.traced import Attempt, Spelling, Traced
@@ -40,6 +40,7 @@ class Recorded(Traced):
         prune(graph := copy(self.graph))
         if not any(map(mutates, graph.nodes)):
             return graph, weights
+        unbind_as_selects(graph)
         roles = {node: "weight" if "weight" in node.meta else "argument" for node in graph.find_nodes(op="placeholder")}
         parameters = [Parameter(role, node.meta[role], value(node)) for node, role in roles.items()]
         graph, constants = normalize(fx.GraphModule({}, graph), parameters, prefix)

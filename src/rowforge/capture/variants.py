@@ -25,7 +25,7 @@ from rowforge.core.rowwise import guess_batch
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.sizes import Sizes, parse
 from rowforge.runtime.structure import Structure, skeleton
-from rowforge.torch_compat import quiet_tracing, storage_id, tensors_of
+from rowforge.torch_compat import FakeTensor, quiet_tracing, storage_id, tensors_of
 
 _TRACERS = Recorded, Exported  # The first is several times faster, and the second takes more.
 _MOST_VARIANTS = 8
@@ -58,6 +58,20 @@ def capturing() -> Iterator[None]:
             f"torch.export can't capture the model as one graph{_place(error)}: {cause}\n"
             'torch.compile(model, backend="rowforge") compiles the pieces on either side of that.'
         ) from error
+
+
+@contextmanager
+def _leaving_no_fakes(model: nn.Module) -> Iterator[None]:
+    """In a helper object on which the model notes a result. Tracers restore only its modules, dicts and lists."""
+    helpers = (x for module in model.modules() for x in vars(module).values() if not isinstance(x, Tensor | type))
+    saved = [(held, dict(held)) for x in helpers if (held := getattr(x, "__dict__", None)) is not None]
+    try:
+        yield
+    finally:
+        for held, old in saved:
+            for name, new in list(held.items()):
+                if new is not old.get(name) and any(isinstance(x, FakeTensor) for x in tensors_of(new)):
+                    held[name] = old.get(name)
 
 
 class _Capture:
@@ -97,7 +111,7 @@ class _Capture:
 
     def _trace(self, attempt: Attempt, tracers: Sequence[Any] = _TRACERS) -> Traced:
         try:
-            with capturing(), zeroing_padding(self.model):
+            with capturing(), zeroing_padding(self.model), _leaving_no_fakes(self.model):
                 return tracers[0](self.model, self.args, self.kwargs, attempt)
         except CaptureError:
             if len(tracers) == 1:
