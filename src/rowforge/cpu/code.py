@@ -99,8 +99,7 @@ class Val:
 
     def fold(self, combine: Callable[["Val", "Val"], "Val"]) -> "Val":
         """All lanes into one. Their number is a power of two."""
-        half = self.width // 2
-        return combine(self.shuffle(range(half)), self.shuffle(range(half, self.width))).fold(combine) if half else self
+        return fold_lanes([self], combine)[0]
 
     def lane_bits(self) -> "Val":
         """A vector of truths as one integer, the first lane lowest."""
@@ -124,6 +123,23 @@ class Val:
     def intrinsic(self, name: str, *others: Any) -> "Val":
         suffix = f"v{self.width}" * (self.width > 1) + self.element.intrinsic_name
         return self.code.intrinsic(f"{name}.{suffix}", self.ir.type, self, *map(self.like, others))
+
+
+def fold_lanes(vectors: list[Val], combine: Callable[[Val, Val], Val]) -> list[Val]:
+    """`Val.fold` of each. As they shrink, two share a register, and one instruction serves both."""
+    count, width = len(vectors), vectors[0].width
+    while width > 1:
+        lanes, width = vectors[0].width, width // 2
+        order = [lane for lane in range(lanes * min(len(vectors), 2)) if lane // width % 2 == 0]
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [combine(*(_pick(a, b, [lane + half for lane in order]) for half in (0, width))) for a, b in pairs]
+    return [vectors[index // vectors[0].width].lane(index % vectors[0].width) for index in range(count)]
+
+
+def _pick(a: Val, b: Val, lanes: list[int]) -> Val:
+    if len(lanes) == 1:
+        return a.lane(lanes[0])
+    return Val(a.code, a.code.builder.shuffle_vector(a.ir, b.ir, vector(I32, len(lanes))(lanes)))
 
 
 def _bits(element: Any) -> int:

@@ -7,7 +7,7 @@ from itertools import product
 
 import torch
 
-from rowforge.cpu.code import F32, I32, Pointer, Val, share, vector
+from rowforge.cpu.code import F32, Pointer, Val, fold_lanes, share
 from rowforge.cpu.expressions import ELEMENTS, OPERATIONS, Cursor, Scope, Spot, strides, vectors
 from rowforge.cpu.maths import LONG, multiply_add
 from rowforge.rows.ir import Apply, Map, View, substitute, views, walk
@@ -208,24 +208,9 @@ class MapEmitter:
 
         self._nest(outer if in_chains else [*outer, inner], position, chains if in_chains else accumulate)
         results = [total.get() for total in totals]
-        cursor = self._cursor(position)
-        for spot, result in zip(spots, _across(results, combine) if self.axis in self.folded else results, strict=True):
+        results, cursor = fold_lanes(results, combine) if self.axis in self.folded else results, self._cursor(position)
+        for spot, result in zip(spots, results, strict=True):
             cursor.store(step.out, spot, result)
-
-
-def _across(sums: list[Val], combine: Callable[[Val, Val], Val]) -> list[Val]:
-    """Folds the lanes of each vector. As they shrink, two share a register, and one instruction serves both."""
-    count, width = len(sums), sums[0].width
-    while width > 1:
-        lanes, width = sums[0].width, width // 2
-        pairs = list(zip(sums[::2], [*sums[1::2], sums[-1]], strict=False))
-        order = [lane for lane in range(2 * lanes) if lane // width % 2 == 0]
-        sums = [combine(*(_shuffle(a, b, [lane + half for lane in order]) for half in (0, width))) for a, b in pairs]
-    return [sums[index // sums[0].width].lane(index % sums[0].width) for index in range(count)]
-
-
-def _shuffle(a: Val, b: Val, lanes: list[int]) -> Val:
-    return Val(a.code, a.code.builder.shuffle_vector(a.ir, b.ir, vector(I32, len(lanes))(lanes)))
 
 
 def _identity(step: Map) -> float:

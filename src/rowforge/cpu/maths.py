@@ -11,7 +11,7 @@ from rowforge.cpu.code import F32, I32, Val
 
 LONG = ("exp", "exp_of_negative", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
 
-_ROUNDER = 1.5 * 2**23  # Adding it leaves no bits for a fraction.
+ROUNDER = 1.5 * 2**23  # Adding it leaves a whole number in the lowest bits.
 _LIFT = 32  # Added to an exponent and taken off the fraction, so that the product can be subnormal.
 _LARGEST_ANGLE = 2.0**12
 
@@ -45,11 +45,11 @@ def _power_of_two(n: Val) -> Val:
 
 def _split_exp(x: Val) -> tuple[Val, Val]:
     """n and p such that exp(x) = 2**n * (1 + p)."""
-    shifted = multiply_add(x, 1 / math.log(2), _ROUNDER)
-    n = shifted - _ROUNDER
+    shifted = multiply_add(x, 1 / math.log(2), ROUNDER)
+    n = shifted - ROUNDER
     rest = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
     series = _polynomial(rest, [1 / math.factorial(k) for k in range(2, 8)])
-    return shifted.bits_as(I32) - x.like(_ROUNDER).bits_as(I32), multiply_add(series, rest * rest, rest)
+    return shifted.bits_as(I32) - x.like(ROUNDER).bits_as(I32), multiply_add(series, rest * rest, rest)
 
 
 def exp(x: Val) -> Val:
@@ -61,9 +61,9 @@ def exp(x: Val) -> Val:
 def exp_of_negative(x: Val) -> Val:
     """Half the work of `exp`. It rounds its argument once more, as softmax does in taking the top score off."""
     power = (x * (1 / math.log(2))).max(-127 - _LIFT)
-    shifted = power + (_ROUNDER + 127 + _LIFT)
+    shifted = power + (ROUNDER + 127 + _LIFT)
     series = [c * 2.0**-_LIFT for c in (1, *_fit(_exp2m1_over_x, 5, -0.5, 0.5))]
-    return _polynomial(power - (shifted - (_ROUNDER + 127 + _LIFT)), series) * (shifted.bits_as(I32) << 23).bits_as(F32)
+    return _polynomial(power - (shifted - (ROUNDER + 127 + _LIFT)), series) * (shifted.bits_as(I32) << 23).bits_as(F32)
 
 
 def _exp2m1_over_x(x: float) -> float:
@@ -104,8 +104,8 @@ def log1p(x: Val) -> Val:
 
 def _wave(x: Val, quarters: int) -> Val:
     """sin(x + quarters * pi / 2). Beyond `_LARGEST_ANGLE` too few bits are left, and the C library takes over."""
-    shifted = multiply_add(x, 2 / math.pi, _ROUNDER)
-    n, rest = shifted - _ROUNDER, x
+    shifted = multiply_add(x, 2 / math.pi, ROUNDER)
+    n, rest = shifted - ROUNDER, x
     for part in _HALF_PI:
         rest = multiply_add(n, -part, rest)
     square, quadrant = rest * rest, shifted.bits_as(I32) + quarters

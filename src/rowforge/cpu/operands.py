@@ -10,13 +10,11 @@ import torch
 from rowforge.core import ops
 from rowforge.cpu.code import BF16, F32, I8, I16, I32, I64, Pointer, Val, vector
 from rowforge.cpu.expressions import Scope
-from rowforge.cpu.maths import multiply_add
+from rowforge.cpu.maths import ROUNDER, multiply_add
 from rowforge.cpu.panels import DEPTH, Panels, panel_kernel, skipping_can_pay
 from rowforge.cpu.strips import WORDS, Strips, strip_kernel
 from rowforge.rows.ir import Product, View
 from rowforge.rows.layout import LINE, round_up
-
-_ROUNDER = 1.5 * 2**23  # Adding it leaves a whole number in the lowest bits.
 
 
 class Reader(Protocol):
@@ -167,7 +165,7 @@ class Quantized(_Words):
         inverse = 1 / step
         zero = (-lowest * inverse).intrinsic("ceil")
         self._terms(row).store(code.join([step, -zero * step]))
-        scale, shift = inverse.splat(self.line), (zero + _ROUNDER).splat(self.line)
+        scale, shift = inverse.splat(self.line), (zero + ROUNDER).splat(self.line)
         with code.loop(0, self.strips.lines * self.line, self.line) as k:
             self._line(row, k).store(multiply_add((kept + k).load(self.line), scale, shift).bits_as(I32) & 0xFF)
 

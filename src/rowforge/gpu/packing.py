@@ -38,7 +38,7 @@ def _beneath_casts(x: Any) -> fx.Node | None:
 
 
 def _in_place_of(site: Site, x: fx.Node, source: fx.Node) -> fx.Node:
-    return site.call(aten.reshape.default, cast(site, source, value(x).dtype), shape_of(site, x))
+    return site.call(aten.reshape.default, cast(source, value(x).dtype), shape_of(site, x))
 
 
 def gain_into_weight(site: Site) -> fx.Node | None:
@@ -52,8 +52,8 @@ def gain_into_weight(site: Site) -> fx.Node | None:
     rest, gain = sorted(product.all_input_nodes, key=site.fixed.__contains__)
     if gain not in site.fixed or sizes(gain) != sizes(x)[-1:] or sizes(rest) != sizes(product):
         return None
-    unrounded = cast(site, weight.args[0] if only_rounds(weight) else weight, torch.float32)
-    weight = cast(site, site.call(aten.mul.Tensor, unrounded, gain), torch.bfloat16)
+    unrounded = cast(weight.args[0] if only_rounds(weight) else weight, torch.float32)
+    weight = cast(site.call(aten.mul.Tensor, unrounded, gain), torch.bfloat16)
     return site.call(aten.linear.default, _in_place_of(site, x, rest), weight, bias)
 
 

@@ -57,7 +57,7 @@ def _cast_at_sources(site: Site, x: Any, dtype: torch.dtype) -> fx.Node:
         return site.call(x.target, [_cast_at_sources(site, part, dtype) for part in x.args[0]], *x.args[1:])
     if x.target is ops.take:
         return site.call(x.target, _cast_at_sources(site, x.args[0], dtype), *x.args[1:])
-    return cast(site, x, dtype)
+    return cast(x, dtype)
 
 
 def merge_products(graph: fx.Graph) -> None:

@@ -102,7 +102,7 @@ def norm_as_arithmetic(site: Site) -> fx.Node | None:
         return None
     if len(given["normalized_shape"]) != 1 or not _has_short_rows(given["input"]):
         return None
-    x = cast(site, given["input"], torch.float32)
+    x = cast(given["input"], torch.float32)
     if kind is aten.layer_norm:
         x = site.call(aten.sub.Tensor, x, _mean(site, x))
     eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
@@ -110,7 +110,7 @@ def norm_as_arithmetic(site: Site) -> fx.Node | None:
     x = site.call(aten.mul.Tensor, x, scale)
     x = site.call(aten.mul.Tensor, x, given["weight"]) if given["weight"] else x
     x = site.call(aten.add.Tensor, x, given["bias"]) if given.get("bias") else x
-    return cast(site, x, value(site.node).dtype)
+    return cast(x, value(site.node).dtype)
 
 
 def variance_as_arithmetic(site: Site) -> fx.Node | None:
@@ -119,10 +119,10 @@ def variance_as_arithmetic(site: Site) -> fx.Node | None:
     x, dims, correction, keep = arguments(site.producer).values()
     if not _has_short_rows(x) or reduced_axes(x, dims) != [value(x).ndim - 1] or correction != 0 or not keep:
         return None
-    x = cast(site, x, torch.float32)
+    x = cast(x, torch.float32)
     mean = _mean(site, x)
     result = mean if site.index else _mean_square(site, site.call(aten.sub.Tensor, x, mean))
-    return cast(site, result, value(site.node).dtype)
+    return cast(result, value(site.node).dtype)
 
 
 def pad_as_cat(site: Site) -> fx.Node | None:
@@ -169,14 +169,14 @@ def plain_cast(site: Site) -> fx.Node | None:
     if not is_cast(site.node) or site.node.kwargs.keys() == {"dtype"} or value(site.node).layout != torch.strided:
         return None
     x = site.node.all_input_nodes[0]
-    return cast(site, x, value(site.node).dtype) if value(x).dtype is not value(site.node).dtype else None
+    return cast(x, value(site.node).dtype) if value(x).dtype is not value(site.node).dtype else None
 
 
 def cast_before_viewing(site: Site) -> fx.Node | None:
     """Autocast narrows X and Xᵀ apart, and a weight after it is repeated for every row."""
     if not is_cast(site.node) or family(x := site.node.all_input_nodes[0]) not in (aten.permute, aten.expand):
         return None
-    return site.call(family(x).default, cast(site, x.all_input_nodes[0], value(site.node).dtype), *x.args[1:])
+    return site.call(family(x).default, cast(x.all_input_nodes[0], value(site.node).dtype), *x.args[1:])
 
 
 def join_neighbouring_slices(site: Site) -> fx.Node | None:

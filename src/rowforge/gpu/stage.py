@@ -30,7 +30,7 @@ from rowforge.gpu.fuse import Fusion
 from rowforge.gpu.program import Program
 from rowforge.gpu.replay import Runner
 from rowforge.rewrites import simplify
-from rowforge.runtime.executable import Staged
+from rowforge.runtime.executable import Staged, unstaged
 from rowforge.runtime.plan import Plan
 
 aten = torch.ops.aten
@@ -43,9 +43,7 @@ def stage(
     if depends_on_layout(graph) or any(map(mutates, graph.nodes)):
         reason = "the model writes to an argument, or reads memory by address"
         calls = [node for node in graph.nodes if node.op == "call_function" and is_tensor(node)]
-        graph = copy(graph)
-        restore_layouts(graph)
-        return Staged(graph, Plan([], [Fallback(operator_name(node), node.name, reason) for node in calls]))
+        return unstaged(graph, [Fallback(operator_name(node), node.name, reason) for node in calls])
     layouts = graph.output_node().meta
     graph = prepare(graph, device, pack=pack, fp8=fp8)
     changing = {node for node in weights(graph) if node.meta["weight"] in live}

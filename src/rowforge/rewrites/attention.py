@@ -24,7 +24,7 @@ def short_attention_as_products(site: Site, q: fx.Node, k: fx.Node, v: fx.Node, 
         return None
     if not all(map(fits_a_row, (shape, sizes(q), sizes(k), sizes(v)))) or sizes(v)[:2] != sizes(q)[:2]:
         return None
-    q, k, v = (site.reshape(cast(site, x, torch.float32), (batch * heads, *sizes(x)[2:])) for x in (q, k, v))
+    q, k, v = (site.reshape(cast(x, torch.float32), (batch * heads, *sizes(x)[2:])) for x in (q, k, v))
     scores = site.reshape(site.call(aten.bmm.default, q, site.call(aten.permute.default, k, [0, 2, 1])), shape)
     scores = site.call(aten.mul.Tensor, scores, width**-0.5 if scale is None else scale)
     scores = site.call(aten.add.Tensor, scores, mask) if mask else scores
@@ -32,7 +32,7 @@ def short_attention_as_products(site: Site, q: fx.Node, k: fx.Node, v: fx.Node, 
         later = site.call(aten.full.default, [queries, keys], True, dtype=torch.bool, device=value(q).device)
         scores = site.call(aten.masked_fill.Scalar, scores, site.call(aten.triu.default, later, 1), -math.inf)
     weights = site.reshape(site.call(aten._safe_softmax.default, scores, -1), (batch * heads, queries, keys))
-    return cast(site, site.reshape(site.call(aten.bmm.default, weights, v), sizes(site.node)), value(site.node).dtype)
+    return cast(site.reshape(site.call(aten.bmm.default, weights, v), sizes(site.node)), value(site.node).dtype)
 
 
 @rewrite(Fidelity.REASSOCIATES, aten.convolution.default)

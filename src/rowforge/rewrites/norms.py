@@ -37,14 +37,14 @@ def batch_norm_as_affine(site: Site, x: fx.Node, *_: Any) -> Any:
     if rank > 3 and site.node.graph.find_nodes(op="call_function", target=aten.convolution.default):
         return None
     scale, shift = (site.call(aten.reshape.default, term, [-1, *[1] * (rank - 2)]) for term in scale_and_shift(site))
-    scaled = site.call(aten.mul.Tensor, cast(site, x, torch.float32), scale)
-    return cast(site, site.call(aten.add.Tensor, scaled, shift), value(x).dtype)
+    scaled = site.call(aten.mul.Tensor, cast(x, torch.float32), scale)
+    return cast(site.call(aten.add.Tensor, scaled, shift), value(x).dtype)
 
 
 def scale_and_shift(site: Site) -> tuple[fx.Node, fx.Node]:
     """Of a batch norm. They depend on weights alone."""
     given = arguments(site.producer)
-    gain, bias, mean, variance = (x and cast(site, x, torch.float32) for x in list(given.values())[1:5])
+    gain, bias, mean, variance = (x and cast(x, torch.float32) for x in list(given.values())[1:5])
     scale = site.call(aten.rsqrt.default, site.call(aten.add.Tensor, variance, given["eps"]))
     scale = site.call(aten.mul.Tensor, scale, gain) if gain else scale
     shift = site.call(aten.neg.default, site.call(aten.mul.Tensor, mean, scale))

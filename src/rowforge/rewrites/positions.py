@@ -34,7 +34,7 @@ def _spread(site: Site, x: fx.Node, axis: int) -> fx.Node:
 
 
 def _typed(site: Site, x: fx.Node) -> fx.Node:
-    return cast(site, x, value(site.node).dtype)
+    return cast(x, value(site.node).dtype)
 
 
 def _is_nan(site: Site, x: fx.Node) -> fx.Node:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from rowforge.core import ops
 from rowforge.core.graph import arguments, call, copy, derived_from, family, is_static, prune, sizes, value, weights
 from rowforge.rewrites.rule import replace
+from rowforge.rewrites.shapes import cast
 
 aten = torch.ops.aten
 
@@ -98,10 +99,6 @@ def _name(weight: fx.Node) -> str:
     return f"{largest.meta['weight'] if largest else 'constant'} product {checksum}"
 
 
-def _cast(x: fx.Node, dtype: torch.dtype) -> fx.Node:
-    return x if value(x).dtype is dtype else call(x.graph, aten._to_copy.default, x, dtype=dtype)
-
-
 def _scales(graph: fx.Graph, layer: str, like: fx.Node) -> fx.Node:
     """One for each place along the last axis of `like`."""
     if found := [node for node in weights(graph) if node.meta["weight"] == scales_of(layer)]:
@@ -113,12 +110,12 @@ def _scales(graph: fx.Graph, layer: str, like: fx.Node) -> fx.Node:
 
 
 def _biased(node: fx.Node, y: fx.Node, bias: fx.Node | None) -> fx.Node:
-    return _cast(call(node.graph, aten.add.Tensor, y, bias) if bias else y, value(node).dtype)
+    return cast(call(node.graph, aten.add.Tensor, y, bias) if bias else y, value(node).dtype)
 
 
 def _bfloat16_product(node: fx.Node, _: str, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> fx.Node:
-    y = call(node.graph, aten.linear.default, _cast(x, torch.bfloat16), _cast(weight, torch.bfloat16))
-    return _biased(node, _cast(y, value(node).dtype), bias)
+    y = call(node.graph, aten.linear.default, cast(x, torch.bfloat16), cast(weight, torch.bfloat16))
+    return _biased(node, cast(y, value(node).dtype), bias)
 
 
 def _int8_product(bits: int, node: fx.Node, name: str, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> fx.Node:
@@ -136,8 +133,8 @@ def _narrow_table(table: fx.Node, name: str, dtype: torch.dtype) -> None:
         with graph.inserting_before(node):
             rest: list[Any] = list(node.args[1:])
             if node.target is ops.bag and rest[2]:
-                rest[2] = _cast(rest[2], computed)  # The weights of the ids.
-            y = call(graph, node.target, _cast(table, computed), *rest, **node.kwargs)  # type: ignore[arg-type]
+                rest[2] = cast(rest[2], computed)  # The weights of the ids.
+            y = call(graph, node.target, cast(table, computed), *rest, **node.kwargs)  # type: ignore[arg-type]
             if dtype is torch.int8:
                 y = call(graph, aten.mul.Tensor, y, _scales(graph, name, table))
-            replace(node, _cast(y, value(node).dtype))
+            replace(node, cast(y, value(node).dtype))

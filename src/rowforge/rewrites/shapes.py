@@ -8,6 +8,7 @@ from torch import fx
 
 from rowforge.core.graph import (
     arguments,
+    call,
     family,
     inputs,
     is_returned,
@@ -31,8 +32,8 @@ def shape_of(site: Site, x: fx.Node) -> list[Any]:
     ]
 
 
-def cast(site: Site, x: fx.Node, dtype: torch.dtype) -> fx.Node:
-    return x if value(x).dtype is dtype else site.call(aten._to_copy.default, x, dtype=dtype)
+def cast(x: fx.Node, dtype: torch.dtype) -> fx.Node:
+    return x if value(x).dtype is dtype else call(x.graph, aten._to_copy.default, x, dtype=dtype)
 
 
 def is_native_float(x: fx.Node) -> bool:

@@ -14,12 +14,10 @@ from rowforge.core import ops
 from rowforge.core.accuracy import run_apart
 from rowforge.core.errors import BadInput
 from rowforge.core.graph import arguments, copy, family, inputs, prune, value
-from rowforge.core.layouts import restore_layouts
 from rowforge.rewrites.precision import DTYPES, Choice, narrowed, products, scales_of
 from rowforge.rewrites.rule import replace
 from rowforge.runtime.cpus import gains_from_seven_bits
-from rowforge.runtime.executable import Executable, Staged
-from rowforge.runtime.plan import Plan
+from rowforge.runtime.executable import Executable, unstaged
 from rowforge.runtime.tables import narrow_table
 from rowforge.torch_compat import tensors_of
 
@@ -154,15 +152,14 @@ def _refuse_non_finite(number: int, graph: fx.Graph, given: Sequence[Tensor]) ->
 
 def _runner(graph: fx.Graph, tensors: Mapping[str, Any]) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
     """Runs it in PyTorch. The weights are folded once, since the data may come in a thousand batches of one row."""
-    graph = copy(graph)
-    restore_layouts(graph)
+    graph = (staged := unstaged(graph)).graph
     for lookup, narrow in ((ops.bag, _bag_of_narrow_rows), (aten.embedding.default, _narrow_rows)):
         for node in graph.find_nodes(op="call_function", target=lookup):
             if family(cast := node.all_input_nodes[0]) is aten._to_copy and value(cast).dtype is torch.float32:
                 with graph.inserting_before(node):
                     replace(node, graph.call_function(narrow, (cast.args[0], *node.args[1:])))
     prune(graph)
-    executable = Executable(Staged(graph, Plan([], [])))
+    executable = Executable(staged)
     run = partial(executable.run, executable.fold(tensors, {}))
     return lambda given: tensors_of(run_apart(run, tuple(given)))
 

@@ -11,6 +11,8 @@ from torch import Tensor, fx
 
 from rowforge.core.errors import BadInput, Overlap
 from rowforge.core.graph import (
+    Fallback,
+    copy,
     derived_from,
     inputs,
     is_static,
@@ -22,7 +24,7 @@ from rowforge.core.graph import (
     view_chain,
     weights,
 )
-from rowforge.core.layouts import laid_out
+from rowforge.core.layouts import laid_out, restore_layouts
 from rowforge.runtime.plan import Plan
 from rowforge.torch_compat import without_autocast
 
@@ -34,6 +36,13 @@ class Staged:
     graph: fx.Graph
     plan: Plan
     own: frozenset[fx.Node] = frozenset()  # Nodes that neither autograd nor autocast can affect.
+
+
+def unstaged(graph: fx.Graph, fallbacks: Sequence[Fallback] = ()) -> Staged:
+    """With no back end: ATen runs all of it."""
+    graph = copy(graph)
+    restore_layouts(graph)
+    return Staged(graph, Plan([], list(fallbacks)))
 
 
 class Executable:

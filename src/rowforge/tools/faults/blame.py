@@ -13,12 +13,9 @@ from torch import Tensor, fx
 from rowforge import rewrites
 from rowforge.capture.variants import capture
 from rowforge.core.accuracy import Inputs
-from rowforge.core.graph import copy
-from rowforge.core.layouts import restore_layouts
 from rowforge.rewrites.rule import OPTIMIZATIONS, REWRITES, Rewrite
-from rowforge.runtime.executable import Staged
+from rowforge.runtime.executable import unstaged
 from rowforge.runtime.model import CompiledModel
-from rowforge.runtime.plan import Plan
 from rowforge.tools.faults.backends import Backend, Compiled
 from rowforge.tools.faults.locate import Fault, Search
 
@@ -36,7 +33,7 @@ class Rewriting(Backend):
         inputs = batches[0]
         captured = capture(model, inputs, {}, model(*map(Tensor.clone, inputs)), None, ordered=False)
         with self._rationed():
-            return CompiledModel(captured, _unstaged)
+            return CompiledModel(captured, unstaged)
 
     @contextmanager
     def _rationed(self) -> Iterator[None]:
@@ -68,12 +65,6 @@ class Rewriting(Backend):
             for rules in (REWRITES, OPTIMIZATIONS):
                 stack.enter_context(patch.dict(rules, {op: list(map(rationed, found)) for op, found in rules.items()}))
             yield
-
-
-def _unstaged(graph: fx.Graph) -> Staged:
-    graph = copy(graph)
-    restore_layouts(graph)
-    return Staged(graph, Plan([], []))
 
 
 def blame(search: Search, fault: Fault) -> tuple[str | None, str]:
