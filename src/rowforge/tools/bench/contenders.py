@@ -47,7 +47,7 @@ def max_autotune(job: Job) -> Runner:
 
 def torchao(job: Job, compile: Callable[[Job], Runner] = inductor) -> Runner:
     if job.precision == "fp8":
-        return compile(replace(job, model=quantizers.Float8(job)))
+        return compile(replace(job, model=quantizers.fp8_module(job)))
     flat = Flat(job)
     return Runner(compile(replace(job, model=quantizers.int8_module(job, flat))).call, tensors_of, flat.read)
 

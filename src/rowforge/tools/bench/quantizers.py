@@ -9,13 +9,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from llvmlite import binding
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rowforge.tools.bench.jobs import Flat, Job
 from rowforge.torch_compat import tensors_of
 
 _SMALLEST_FP8, _FP8_ALIGNED = 512, 16  # Smaller layers get slower.
+_linear = F.linear
 
 
 def _saturates() -> bool:
@@ -57,27 +58,24 @@ def int8_onnx(path: Path, calibration: Iterable[dict[str, Any]]) -> Path:
     return quantized
 
 
-class Float8(nn.Module):
+def fp8_module(job: Job) -> nn.Module:
     """torchao's FP8 with a scale for each row. By itself it finds only `nn.Linear`, and doesn't follow autocast."""
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
-    def __init__(self, job: Job) -> None:
-        super().__init__()
-        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
-
-        self.model = copy.deepcopy(job.model)
-        with _LinearWeights() as found:
-            self.model(*job.inputs)
-        for module in self.model.modules():
-            for name, weight in list(module.named_parameters(recurse=False)):
-                if id(weight) in found.ids and all(n >= _SMALLEST_FP8 and not n % _FP8_ALIGNED for n in weight.shape):
-                    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
-                    layer.weight = nn.Parameter(weight.bfloat16(), requires_grad=False)
-                    quantize_(layer, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
-                    setattr(module, name, layer.weight)
-
-    def forward(self, *inputs: Any) -> Any:
-        with _AsAutocastWould():
-            return self.model(*inputs)
+    # Inductor's settings stay as the bfloat16 peer has them.
+    recipe = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
+    model = copy.deepcopy(job.model)
+    with _LinearWeights() as found:
+        model(*job.inputs)
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if id(weight) in found.ids and all(n >= _SMALLEST_FP8 and not n % _FP8_ALIGNED for n in weight.shape):
+                layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+                layer.weight = nn.Parameter(weight.bfloat16(), requires_grad=False)
+                quantize_(layer, recipe)
+                setattr(module, name, layer.weight)
+    F.linear = _as_autocast_would  # The process is this contender's own. A function mode would break Dynamo's graph.
+    return model
 
 
 class _LinearWeights(TorchFunctionMode):
@@ -86,13 +84,12 @@ class _LinearWeights(TorchFunctionMode):
         self.ids: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and torch.is_autocast_enabled(args[0].device.type):
+        if func is _linear and torch.is_autocast_enabled(args[0].device.type):
             self.ids.update(map(id, args[1:2]))
         return func(*args, **kwargs or {})
 
 
-class _AsAutocastWould(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and len(args) > 1 and args[1].dtype is torch.bfloat16:
-            args = [x if x is None or x.dtype is torch.bfloat16 else x.bfloat16() for x in args]
-        return func(*args, **kwargs or {})
+def _as_autocast_would(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.dtype is torch.bfloat16:
+        x, bias = x.bfloat16(), None if bias is None else bias.bfloat16()
+    return _linear(x, weight, bias)
