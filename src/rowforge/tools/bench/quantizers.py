@@ -89,7 +89,7 @@ class _LinearWeights(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _as_autocast_would(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _as_autocast_would(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.dtype is torch.bfloat16:
-        x, bias = x.bfloat16(), None if bias is None else bias.bfloat16()
-    return _linear(x, weight, bias)
+        input, bias = input.bfloat16(), None if bias is None else bias.bfloat16()
+    return _linear(input, weight, bias)
