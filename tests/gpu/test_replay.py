@@ -139,3 +139,19 @@ def test_a_model_without_ids_can_be_part_of_the_callers_own_graph(real_gpu):
     x.neg_()
     graph.replay()
     torch.testing.assert_close(result, model(x))
+
+
+@pytest.mark.parametrize("users", [1, 3])
+def test_a_requests_layers_run_beside_those_of_its_ads(real_gpu, monkeypatch, users):
+    from rowforge.gpu import streams
+
+    def layers(w, x):
+        return F.linear(F.linear(x * 2, w).sin(), w).cos()
+
+    found, aside = [], streams._aside
+    monkeypatch.setattr(streams, "_aside", lambda *args: found.append(aside(*args)) or found[-1])
+    model = real_gpu.model(lambda w, user, ads, of: layers(w[0], ads) + layers(w[1], user)[of], (8, 8), (8, 8))
+    real_gpu.matches_eager(
+        model, lambda n: (torch.randn(users, 8), torch.randn(n, 8), torch.randint(users, (n,))), [64]
+    )
+    assert found and all(sum("linear" in str(node.target) for node in nodes) == 2 for nodes in found)

@@ -68,11 +68,13 @@ class Reference:
         return _columns([run_apart(self.wide, batch) for batch in self.batches])
 
     def judge(self, candidate: Callable[..., Any]) -> Verdict:
+        exacts = self.exact  # First, since that run takes the most memory.
         results = [run_apart(candidate, batch) for batch in self.batches]
         if difference := self._unlike(results):
             return Verdict(False, math.inf, 0.0, difference, wrong=True)
         outputs = _columns(results)
-        pairs = zip(outputs, self.exact, strict=True)
+        del results
+        pairs = zip(outputs, exacts, strict=True)
         jumps = self._jumps and any(not (x.is_floating_point() or torch.equal(x, exact)) for x, exact in pairs)
         verdicts = [self._compare(index, output, self._jumps * jumps) for index, output in enumerate(outputs)]
         error = max((verdict.error for verdict in verdicts), default=0.0)
@@ -85,6 +87,7 @@ class Reference:
         """Judges the first batch. What is within `FLOOR` of eager can't be wrong, which saves the float64 run."""
         results = [run_apart(candidate, self.batches[0])]
         if self._unlike(results) or (error := _distance(results, self.eager[:1])) > FLOOR:
+            del results
             return self.judge(candidate)
         reason = self._blind_spot()
         return Verdict(not reason, error, 0.0, reason)

@@ -45,7 +45,7 @@ class WideRun:
         # Under inference mode, composite operators arrive whole, before they have compared their arguments' dtypes.
         with torch.inference_mode():
             self.notice(inputs)
-            inputs = tree_map_only(Tensor, lambda x: _wide(x).clone(), inputs)
+            inputs = tree_map_only(Tensor, lambda x: x.to(_wide(x.dtype), copy=True), inputs)
             with _Disguise(self), _Widen(self):
                 return self.model(*inputs)
 

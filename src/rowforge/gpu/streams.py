@@ -43,11 +43,10 @@ class TwoStreams(fx.Interpreter):
 
 
 def _aside(graph: fx.Graph, arguments: Sequence[Any]) -> set[fx.Node]:
-    """The nodes that need nothing but weights and values along the small axis."""
-    placeholders, extents = graph.find_nodes(op="placeholder"), {}
-    for node, argument in zip(placeholders, arguments, strict=True):
-        if isinstance(argument, Tensor) and is_tensor(node) and argument.ndim and not isinstance(sizes(node)[0], int):
-            extents[sizes(node)[0]] = len(argument)
+    """The nodes that need nothing but weights and values along the small axis, which may be fixed, as one user is."""
+    placeholders = graph.find_nodes(op="placeholder")
+    given = zip(placeholders, arguments, strict=True)
+    extents = {sizes(node)[0]: len(x) for node, x in given if isinstance(x, Tensor) and is_tensor(node) and x.ndim}
     small = {extent for extent, count in extents.items() if count * _SMALLER <= max(extents.values())}
     fixed = {placeholders[0], placeholders[1], *placeholders[1].users}
     fixed |= {node for node in placeholders if not is_tensor(node)}
