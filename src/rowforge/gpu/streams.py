@@ -1,6 +1,7 @@
 """Runs the work of a small batch axis beside that of a large one, for a CUDA graph to record.
 
 The layers of a request's one user are bound by reading their weights, and those of its many ads by arithmetic.
+Casts of live weights go with the former.
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.core.graph import is_random, is_tensor, sizes, value
+from rowforge.gpu.fuse import launches
 
 _SMALLER = 8  # How many times smaller an axis has to be, since its values are all kept until the end.
 
@@ -55,9 +57,9 @@ def _aside(graph: fx.Graph, arguments: Sequence[Any]) -> set[fx.Node]:
         sources = set(node.all_input_nodes) - fixed
         if node.op in ("placeholder", "output") or node in fixed or is_random(node):
             continue
-        if not sources and not isinstance(value(node), Tensor | tuple | list):  # Arithmetic on sizes.
+        if not sources and not launches(node):  # Arithmetic on sizes, or a view of a weight.
             fixed.add(node)
-        elif sources and sources <= aside and (not is_tensor(node) or small.issuperset(_varying(node))):
+        elif sources <= aside and (not is_tensor(node) or small.issuperset(_varying(node))):
             aside.add(node)
     return aside - set(placeholders)
 
