@@ -4,11 +4,11 @@ from functools import partial
 
 import torch
 from torch import nn
+from walls import Walled
 
 from rowforge.capture.variants import capture
 from rowforge.core.accuracy import Reference
 from rowforge.core.graph import verify
-from rowforge.cpu.kernel import Cpu
 from rowforge.cpu.target import runnable
 from rowforge.rewrites import optimize, simplify
 from rowforge.rows.interpret import Interpreter
@@ -53,7 +53,7 @@ def captured(model, example):
 
 def on_every_engine(model, example, *, threads=None, pack=True):
     found = captured(model, example)
-    engines = [Interpreted(), *(Cpu(target, threads) for target in runnable())]
+    engines = [Interpreted(), *(Walled(target, threads) for target in runnable())]
     return {e.name: CompiledModel(found, partial(stage_regions, engine=e, pack=pack)) for e in engines}
 
 

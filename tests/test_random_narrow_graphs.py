@@ -6,8 +6,8 @@ import pytest
 import torch
 from harness import Interpreted, captured
 from random_models import RandomModel
+from walls import Walled
 
-from rowforge.cpu.kernel import Cpu
 from rowforge.cpu.target import runnable
 from rowforge.runtime.model import CompiledModel
 from rowforge.runtime.regions import stage_regions
@@ -29,7 +29,7 @@ def test_every_target_agrees_with_the_interpreter_and_stays_near_eager(seed, mon
     calibration, batches = [model.draw(64)], [model.draw(rows) for rows in (37, 150)]
     interpreted, *native = (
         CompiledModel(found, partial(stage_regions, engine=engine), calibration=calibration)
-        for engine in (Interpreted(), *(Cpu(target, 1 + seed % 2) for target in runnable()))
+        for engine in (Interpreted(), *(Walled(target, 1 + seed % 2) for target in runnable()))
     )
     assert interpreted.explain().fallback_ops == []
     for batch in batches:

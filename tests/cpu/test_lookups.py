@@ -1,10 +1,8 @@
-import ctypes
-import mmap
-
 import pytest
 import torch
 from harness import Lambda, assert_matches_eager, on_every_engine
 from torch import nn
+from walls import against_a_wall
 
 from rowforge.core.errors import OutOfRange
 
@@ -55,19 +53,6 @@ def test_strided_inputs():
     for fast in on_every_engine(model, (ids, offsets)).values():
         spread = [x.repeat_interleave(3)[::3] for x in (ids, offsets)]
         torch.testing.assert_close(fast(*spread), model(ids, offsets))
-
-
-def against_a_wall(tensor, *, after):
-    """A copy next to a page that can't be read, so that a stray read kills the process."""
-    pages = -(-tensor.nbytes // mmap.PAGESIZE)
-    region = mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE)
-    base = ctypes.addressof(ctypes.c_char.from_buffer(region))
-    for page in (0, pages + 1):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(base + page * mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
-    offset = (pages + 1) * mmap.PAGESIZE - tensor.nbytes if after else mmap.PAGESIZE
-    return (
-        torch.frombuffer(region, dtype=tensor.dtype, count=tensor.numel(), offset=offset).view_as(tensor).copy_(tensor)
-    )
 
 
 @pytest.fixture(scope="module")
