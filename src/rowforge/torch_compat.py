@@ -4,7 +4,7 @@ import logging
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -122,7 +122,12 @@ def interpreter(module: fx.GraphModule) -> fx.Interpreter:
     """One that ties the data-dependent sizes of a second trace to those of the first."""
     from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
-    return PropagateUnbackedSymInts(module)
+    class Interpreter(PropagateUnbackedSymInts):
+        def run_node(self, n: fx.Node) -> Any:
+            with unguarded_choice(n.target, torch._guards.active_fake_mode()):
+                return super().run_node(n)
+
+    return Interpreter(module)
 
 
 def symbolic_mode(hints: dict[str, int]) -> tuple[FakeTensorMode, dict[str, Any]]:
@@ -236,8 +241,10 @@ def likeness(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
-def unguarded(mode: Any) -> Any:
-    return mode.shape_env.suppress_guards()
+def unguarded_choice(op: Any, mode: Any) -> Any:
+    """Choosing a convolution's kernel compares its sizes, which would split a model into variants for nothing."""
+    chooses = op is torch.ops.aten.convolution.default and getattr(mode, "shape_env", None) is not None
+    return mode.shape_env.suppress_guards() if chooses else nullcontext()
 
 
 def data_checks(mode: FakeTensorMode) -> int:

@@ -174,3 +174,20 @@ def test_the_order_of_a_dict_is_held_to_only_if_it_matters():
     assert torch.equal(by_key(other), by_key(example))
     with pytest.raises(BadArgument, match="example's order"):
         rowforge.compile(Lambda(lambda m, d: torch.cat([*d.values()], 1)), (example,))(other)
+
+
+@pytest.mark.parametrize("dynamic_shapes", [None, {"args": ({0: Dim.AUTO},)}])
+def test_the_order_that_opt_einsum_chooses_leaves_the_batch_free(dynamic_shapes):
+    pytest.importorskip("opt_einsum")
+    model = Lambda(lambda m, x: torch.einsum("bfk,kn,bgk->bfgn", x, m.weight, x), weight=torch.randn(4, 3))
+    fast = rowforge.compile(model, (torch.randn(6, 2, 4),), dynamic_shapes=dynamic_shapes)
+    assert fast.check(model, map(floats([2, 4]), (1, 50))).passed
+
+
+def test_a_convolution_beside_a_write_takes_any_size_of_any_input():
+    def forward(m, x, y):
+        z = x * 2
+        z[:, 0] = 1
+        return z, m.layer(y)
+
+    assert_matches_eager(Lambda(forward, layer=nn.Conv1d(3, 5, 1)), floats([4], [3, 7]))

@@ -7,7 +7,7 @@ feature. So a call whose function, options and operand layouts have been seen be
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NoReturn
@@ -30,7 +30,7 @@ from rowforge.torch_compat import (
     python_dispatcher,
     schema,
     tensors_of,
-    unguarded,
+    unguarded_choice,
     without_dispatch_modes,
     without_torch_functions,
 )
@@ -160,8 +160,7 @@ class Recorder:
             self.refuse(op)
         op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
         operands = nested(self.operand, (args, kwargs))
-        # Choosing a convolution's kernel compares its sizes, which would split the model into variants for nothing.
-        with unguarded(self.mode) if op is aten.convolution.default else nullcontext():
+        with unguarded_choice(op, self.mode):
             result: Any = _pieces(self._blank, op, args) or op(*args, **kwargs)
         if isinstance(result, torch.SymFloat | torch.SymBool):
             self.refuse(op)

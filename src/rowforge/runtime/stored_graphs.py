@@ -3,7 +3,6 @@
 import operator
 import re
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -17,7 +16,14 @@ from rowforge.runtime.portable import moved
 from rowforge.runtime.sizes import Sizes, evaluate
 from rowforge.runtime.structure import Structure
 from rowforge.runtime.terms import COND, Place, decode, decode_operator, encode, encode_operator
-from rowforge.torch_compat import assumptions, python_dispatcher, python_source, symbolic_mode, tree_leaves, unguarded
+from rowforge.torch_compat import (
+    assumptions,
+    python_dispatcher,
+    python_source,
+    symbolic_mode,
+    tree_leaves,
+    unguarded_choice,
+)
 
 
 def encode_graph(graph: fx.Graph, weights: Mapping[str, Any]) -> list[Any]:
@@ -70,8 +76,7 @@ def decode_graph(
     def add(target: Any, *args: Any, **kwargs: Any) -> Any:
         if target is COND:
             return _cond(graph, weights, *args)
-        # As in capture: choosing a convolution's kernel compares the batch size, on which no shape depends.
-        with unguarded(mode) if target is torch.ops.aten.convolution.default else nullcontext():
+        with unguarded_choice(target, mode):
             return (moved if moves else call)(graph, target, *args, **kwargs)
 
     _fill(graph, stored, place, given, add)
