@@ -78,15 +78,13 @@ def main() -> None:
     parser.add_argument("models", nargs="*")
     given, options = parser.parse_known_args()
     given.folder.mkdir(parents=True, exist_ok=True)
-    seen = set()
     for title, cases in groups():
         cases = [case for case in cases if case.model in given.models or not given.models]
         header = ["Model", "rowforge, ms", *PEERS.values(), "Fastest peer", "Cold compile", "Which peer"]
         lines, table = [f"## {title}\n", line(*header), line(*["---"] * len(header))], []
         for case in cases:
             if result := measure(case, given.folder / f"{case.model}-{case.batch}.json", [*WARM, *options]):
-                cold = None if case.model in seen else measure(case, given.folder / f"{case.model}-cold.json", COLD)
-                seen.add(case.model)
+                cold = measure(case, given.folder / f"{case.model}-cold.json", COLD)
                 ms, ratios, peer = figures(result, cold)
                 table.append(ratios)
             lines.append(line(case.model, f"{ms:.3g}", *ratios, peer) if result else line(case.model, "FAILED"))
