@@ -19,9 +19,8 @@ def is_right(at):
 
 
 def passes(script, **environment):
-    run = subprocess.run(
-        [sys.executable, "-c", SETUP + script], capture_output=True, text=True, env=os.environ | environment
-    )
+    command = sys.executable, "-c", SETUP + script
+    run = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=600)
     assert run.returncode == 0, run.stderr
     return True
 
@@ -44,6 +43,7 @@ with ThreadPoolExecutor(8) as pool:
 def test_a_call_works_after_ctrl_c_in_another_and_in_a_fork_made_during_calls():
     assert passes("""
 from rowforge.cpu.threads import cores
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 long = dlrm.example_inputs(config, 50_000)
 for delay in (0.002, 0.01, 0.03):
     try:
