@@ -112,6 +112,33 @@ def test_a_killed_rank_ends_the_run_with_an_error_and_it_resumes(tmp_path):
     assert report["resumed"] and report["auc"] > 0.88 and sorted(tmp_path.iterdir()) == [job.table, job.out]
 
 
+FAILING = """
+import weakref
+
+import torch
+
+from rowforge.tools.train import ranks
+
+
+def fail():
+    global watched
+    watched = weakref.ref(layers := torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1)))
+    layers("no tensor")
+
+
+torch.distributed.destroy_process_group = lambda: print(watched() is None)
+try:
+    with ranks.joined("cpu"):
+        fail()
+except TypeError:
+    pass
+"""
+
+
+def test_the_group_outlives_what_a_failed_run_held():
+    assert finished(("-c", FAILING)) == "True\n"
+
+
 def test_ranks_that_were_given_different_tables_say_so(tmp_path):
     (tmp_path / "other").mkdir()
     jobs = click_job(tmp_path), click_job(tmp_path / "other", click_rows(seed=1))

@@ -1,7 +1,9 @@
 """The processes that train together under `torchrun`. Without it there is one, and nothing is sent."""
 
+import gc
 import os
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -83,14 +85,18 @@ def joined(device_type: str) -> Iterator[Ranks]:
     try:
         distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         yield Ranks(distributed.get_rank(), distributed.get_world_size(), device, grouped=True)
-    except RuntimeError as error:
-        if not isinstance(error, distributed.DistError) and "gloo" not in str(error).lower():
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
+        if not from_gloo and not isinstance(error, distributed.DistError):
             raise
         cause = str(error).splitlines()[0]
         raise RankLost(
             f"another rank was lost. Run the same command to resume from the checkpoint. ({cause})"
         ) from None
     finally:
+        # DistributedDataParallel must not outlive the group: it would wait for gloo's threads, and they for the GIL.
+        gc.collect()
         if distributed.is_initialized():
             distributed.destroy_process_group()
 
