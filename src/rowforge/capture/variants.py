@@ -21,7 +21,7 @@ from rowforge.capture.recorded import Recorded
 from rowforge.capture.recorder import Unrecordable
 from rowforge.capture.traced import Attempt, Traced, solve
 from rowforge.core.errors import BadInput, CaptureError
-from rowforge.core.graph import is_static, is_tensor, sizes, weights
+from rowforge.core.graph import building, is_static, is_tensor, sizes, weights
 from rowforge.core.rowwise import guess_batch
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.sizes import Sizes, parse
@@ -33,6 +33,7 @@ _MOST_VARIANTS = 8
 _GROWN = 5  # Tracing fixes any size of 1, so a batch of one is captured at this size.
 
 
+@building()
 def capture(
     model: nn.Module,
     args: tuple[Any, ...],

@@ -3,8 +3,10 @@
 A placeholder is a weight, if its meta has "weight" (its name), or else an input, with "argument" (what to call it).
 """
 
+import gc
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -167,6 +169,18 @@ def copy(graph: fx.Graph) -> fx.Graph:
     duplicate = fx.Graph()
     duplicate.output(duplicate.graph_copy(graph, {})).meta.update(graph.output_node().meta)
     return duplicate
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Pauses Python's collector. So many small objects would have it walk all of torch's, again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def fake_mode(graph: fx.Graph) -> Any:

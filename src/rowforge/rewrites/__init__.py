@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import fx
 
-from rowforge.core.graph import copy, depends_on_layout, is_tensor, mutates, prune, value, weights
+from rowforge.core.graph import building, copy, depends_on_layout, is_tensor, mutates, prune, value, weights
 from rowforge.core.layouts import remember_layouts
 from rowforge.rewrites import (  # noqa: F401  (they register their rewrites)
     attention,
@@ -28,6 +28,7 @@ from rowforge.rewrites.tokens import cut_into_tokens
 AfterPass = Callable[[fx.Graph], None]
 
 
+@building()
 def simplify(graph: fx.Graph, after_pass: AfterPass = lambda _: None) -> fx.Graph:
     """Returns a copy with one spelling of each thing, for any device."""
     graph = copy(graph)
@@ -40,6 +41,7 @@ def simplify(graph: fx.Graph, after_pass: AfterPass = lambda _: None) -> fx.Grap
     return graph
 
 
+@building()
 def optimize(
     graph: fx.Graph, after_pass: AfterPass = lambda _: None, *, live: bool = False, merge: bool = True
 ) -> fx.Graph:

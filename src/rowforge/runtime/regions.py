@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.core import jagged
-from rowforge.core.graph import Size, inputs, prune, value
+from rowforge.core.graph import Size, building, inputs, prune, value
 from rowforge.core.layouts import restore_layouts
 from rowforge.core.rowwise import lead, row_shape
 from rowforge.rows.describe import describe
@@ -37,6 +38,7 @@ class Engine(Protocol):
     def kernel(self, program: Program) -> Kernel: ...
 
 
+@building()
 def stage_regions(graph: fx.Graph, engine: Engine, *, pack: bool = True) -> Staged:
     """`pack` says whether laying weights out anew is worth its cost."""
     partition = Partition(graph, pack=pack)
@@ -59,15 +61,18 @@ class _Assembler:
     def __init__(self, graph: fx.Graph, partition: Partition, engine: Engine) -> None:
         self.analysis, self.engine = partition.analysis, engine
         self.staged = fx.Graph()
-        self.regions: list[Region] = []
         self.launched: list[tuple[list[fx.Node], Kernel]] = []
         self.own: set[fx.Node] = set()
         self.copies = {node: self.staged.node_copy(node) for node in graph.find_nodes(op="placeholder")}
         self.own.update(self.copies.values())
         self.inputs = inputs(graph)
+        self.regions = [partition.region(nodes) for stage in partition.stages for nodes in stage.native.values()]
+        with ThreadPoolExecutor(2) as pool:  # One program is emitted in Python while LLVM compiles another.
+            kernels = list(pool.map(engine.kernel, [region.program for region in self.regions]))
+        compiled = zip(self.regions, kernels, strict=True)
         for stage in partition.stages:
             for nodes in stage.native.values():
-                self.launched.append((nodes, self._launch(partition.region(nodes))))
+                self.launched.append((nodes, self._launch(*next(compiled))))
             for node in stage.rest:
                 if node not in self.copies:
                     self.copies[node] = self.staged.node_copy(node, self.copies.__getitem__)
@@ -81,9 +86,8 @@ class _Assembler:
         self.own.add(node)
         return node
 
-    def _launch(self, region: Region) -> Kernel:
-        self.regions.append(region)
-        kernel, rows = self.engine.kernel(region.program), self._rows(region.batch)
+    def _launch(self, region: Region, kernel: Kernel) -> Kernel:
+        rows = self._rows(region.batch)
         operands = [self._operand(source, rows) for source in region.sources]
         products = {step.weight.buffer: step for step in region.program.steps if isinstance(step, Product)}
         for index, buffer in enumerate(region.program.operands):
