@@ -5,6 +5,7 @@ from torch import nn
 from walls import against_a_wall
 
 from rowforge.core.errors import OutOfRange
+from rowforge.cpu.lookups import fetched_together
 
 
 class Bags(nn.Module):
@@ -118,3 +119,14 @@ def test_odd_widths_read_nothing_beyond_their_inputs(after):
     x, ids = torch.randn(5, 13), torch.randint(9, (5, 3), dtype=torch.int32)
     for fast in on_every_engine(model, (x, ids)).values():
         torch.testing.assert_close(fast(*(against_a_wall(t, after=after) for t in (x, ids))), model(x, ids))
+
+
+def test_sibling_lookups_fetch_together_once_their_ids_exist():
+    def forward(m, x, ids, offsets):
+        found = [m.a(x[:, 0].long()), m.b(x[:, 1].long()), m.bags(ids, offsets)]
+        return torch.cat([*found, m.c((found[0].sum(1) > 0).long())], 1)
+
+    model = Lambda(forward, **{name: nn.Embedding(50, 20) for name in "abc"}, bags=Bags())
+    plan = assert_matches_eager(model, lambda rows: (torch.rand(rows, 2) * 50, *ragged(rows)), (1, 2, 4, 5), threads=2)
+    ((_, kernel),) = plan.regions
+    assert max(map(len, fetched_together(kernel.program.steps).values())) >= 3

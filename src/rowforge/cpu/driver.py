@@ -13,7 +13,7 @@ from llvmlite import ir
 from rowforge.cpu import attention
 from rowforge.cpu.code import I8, I32, I64, VOID, Code, Pointer, Val, share
 from rowforge.cpu.expressions import ELEMENTS, Scope
-from rowforge.cpu.lookups import LookupEmitter
+from rowforge.cpu.lookups import FEW_ROWS, LookupEmitter, fetched_together
 from rowforge.cpu.maps import MapEmitter, coalesce, wide_axis
 from rowforge.cpu.products import ProductEmitter, packing_of, workspace_bytes
 from rowforge.cpu.target import Target
@@ -120,6 +120,14 @@ class _Driver:
         with code.repeat(lambda: first.get() < rows):
             count = (rows - first.get()).min(block)
             low, high = share(count, part, parts)
+
+            def run(index: int, start: Val, extent: Val, *, fetch: bool = False) -> None:
+                function, operands = self._function(self.program.steps[index], fetch)
+                located = [self._locate(view, slots, scratch, first.get(), start) for view in operands]
+                shared = arena, index, first.get() + start, extent, part, parts, workspace
+                code.call(function, *shared, *(word for words in located for word in words))
+
+            siblings = fetched_together(self.program.steps)
             settled = True  # Whether this thread can see all that has been done to its own rows.
             for index, step in enumerate(self.program.steps):
                 wide = splits_columns(step)
@@ -127,12 +135,12 @@ class _Driver:
                     with code.when(parts > 1):
                         code.external("GOMP_barrier", VOID)
                 settled = not wide
-                start, extent = (code.constant(0), count) if wide else (low, high - low)
-                function, operands = self._function(step)
-                located = [self._locate(view, slots, scratch, first.get(), start) for view in operands]
-                shared = arena, index, first.get() + start, extent, part, parts, workspace
                 before = code.intrinsic("readcyclecounter", I64) if self.program.timed else None
-                code.call(function, *shared, *(word for words in located for word in words))
+                if index in siblings:
+                    with code.when((low < high) & (high - low <= FEW_ROWS)):
+                        for sibling in siblings[index]:
+                            run(sibling, low, high - low, fetch=True)
+                run(index, *((code.constant(0), count) if wide else (low, high - low)))
                 if before is not None:  # The counters' address follows those of the fixed operands.
                     counters = (fixed + sum(buffer.fixed for buffer in self.program.operands)).load_pointer(I64)
                     (counters + index).fetch_add(code.intrinsic("readcyclecounter", I64) - before)
@@ -162,7 +170,7 @@ class _Driver:
             return [base, (slots[buffer] + 1).load() // buffer.shape[1] if buffer.measured else buffer.shape[0]]
         return [base + view.offset + (first + start) * (buffer.size if buffer.per_row else 0)]
 
-    def _function(self, step: Step) -> tuple[Any, list[View]]:
+    def _function(self, step: Step, fetch: bool) -> tuple[Any, list[View]]:
         """Steps that differ only in their addresses, such as the lookups of one width, share a function."""
         operands: dict[tuple[Buffer, int], View] = {}
         parameters: dict[tuple[Buffer, int], Buffer] = {}
@@ -178,11 +186,11 @@ class _Driver:
             return View(parameter, 0, (), ()) if role in _COUNTED else replace(view, buffer=parameter, offset=0)
 
         general = substitute(coalesce(step) if isinstance(step, Map) else step, abstract)
-        if repr(general) not in self.functions:
-            self.functions[repr(general)] = self._emit_step(general, list(parameters.values()))
-        return self.functions[repr(general)], list(operands.values())
+        if (key := repr((general, fetch))) not in self.functions:
+            self.functions[key] = self._emit_step(general, list(parameters.values()), fetch)
+        return self.functions[key], list(operands.values())
 
-    def _emit_step(self, step: Step, buffers: list[Buffer]) -> Any:
+    def _emit_step(self, step: Step, buffers: list[Buffer], fetch: bool) -> Any:
         types: list[Any] = [[I64], I64, I64, I64, I64, I64, [I8]]
         for buffer in buffers:
             types += [[ELEMENTS[buffer.dtype]], *[I64] * (buffer.role in _COUNTED)]
@@ -204,6 +212,8 @@ class _Driver:
             ProductEmitter(scope, step).emit()
         elif isinstance(step, Attention):
             attention.AttentionEmitter(scope, step).emit()
+        elif fetch:
+            LookupEmitter(scope, step).fetch()
         else:
             LookupEmitter(scope, step).emit()
         return code.finish()

@@ -1,17 +1,32 @@
 """Emits a `Lookup`. Each id is read once and checked before use, and rows are fetched well before they are added."""
 
 import math
+from collections.abc import Sequence
 
 from rowforge.core.ops import WITHIN
 from rowforge.cpu.code import F32, I8, I16, I64, S8, Pointer, Val, Variable
 from rowforge.cpu.expressions import Cursor, Scope, Spot, strides, vectors
 from rowforge.cpu.maths import multiply_add
 from rowforge.rows.faults import Fault, ignores_trailing_ids
-from rowforge.rows.ir import Lookup, View
+from rowforge.rows.ir import Buffer, Lookup, Step, View
 from rowforge.rows.layout import LINE
 
 _LINES_AHEAD = 96
 _BYTES_IN_A_HALF = 256  # So many add up to what 16 bits hold.
+FEW_ROWS = 4  # With more, one lookup alone keeps enough reads in flight.
+
+
+def fetched_together(steps: Sequence[Step]) -> dict[int, list[int]]:
+    """Lookups whose ids all exist when the first of them runs, by its position. They then wait on memory as one."""
+    groups: dict[int, list[int]] = {}
+    written: dict[Buffer, int] = {}
+    leader = -1
+    for position, step in enumerate(steps):
+        if isinstance(step, Lookup):
+            leader = leader if leader > written.get(step.ids.buffer, -1) else position
+            groups.setdefault(leader, []).append(position)
+        written[step.out.buffer] = position
+    return {leader: group for leader, group in groups.items() if len(group) > 1}
 
 
 class LookupEmitter:
@@ -41,6 +56,13 @@ class LookupEmitter:
                     self._pool(bag, start, stop, column, span)
             if rest := self.width % span:
                 self._pool(bag, start, stop, code.constant(self.width - rest), rest)
+
+    def fetch(self) -> None:
+        """Only asks for the first rows."""
+        bags = self.scope.rows * self.bags
+        (start, _), (_, stop) = self._span(self.code.constant(0)), self._span(bags - 1)
+        with self.code.loop(start, stop.min(start + 2 * FEW_ROWS)) as position:
+            self._prefetch(position)
 
     def _span(self, bag: Val) -> tuple[Val, Val]:
         """Empty if the offsets are bad."""
