@@ -7,7 +7,7 @@ from printing import traced, written
 
 import rowforge
 from rowforge.core.errors import BadInput
-from rowforge.readers import text
+from rowforge.readers import paste
 
 X = 'x: "f32[4, 3]"'
 
@@ -100,7 +100,7 @@ def test_a_wrong_size_is_reported_with_its_line(read):
 
 
 def test_a_file_past_the_limit(read, monkeypatch):
-    monkeypatch.setattr(text, "MAX_BYTES", 1 << 20)
+    monkeypatch.setattr(paste, "MAX_BYTES", 1 << 20)
     with pytest.raises(BadInput, match="at most 1 MiB"):
         read("x" * (2 << 20))
 

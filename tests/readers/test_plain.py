@@ -148,3 +148,9 @@ def test_cudas_autocast_is_written_out(read):
     )
     x, w = graph.arguments()
     assert torch.equal(graph.module(x, w)[0], (x.bfloat16() @ w.bfloat16()).float().softmax(-1))
+
+
+def test_results_that_have_names_keep_them(read):
+    assert_reads_as(read, "torch.max(a, dim=1).values + torch.sort(a).indices[:, 0]", torch.randn(3, 4))
+    (graph,) = read(written('a: "f32[3, 4]"', "return torch.max(a, dim=1)"))
+    torch.testing.assert_close(graph.module(x := torch.randn(3, 4)), tuple(x.max(1)))

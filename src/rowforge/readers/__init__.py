@@ -7,14 +7,15 @@ from pathlib import Path
 import torch
 
 from rowforge.core.errors import BadInput
-from rowforge.readers import annotations, fx_code, node_list, text, torchscript
+from rowforge.readers import fx_code, node_list, paste, torchscript
 from rowforge.readers.build import Options, build
 from rowforge.readers.given import Given, Sizes, Weights
 from rowforge.readers.graph import Graph, Operand
 from rowforge.readers.listing import BadLine, Incomplete, few
 from rowforge.readers.origins import origins
+from rowforge.readers.text import Line
 
-__all__ = ["Graph", "Operand", "read", "read_text"]
+__all__ = ["Graph", "Operand", "read"]
 
 
 def read(
@@ -31,19 +32,11 @@ def read(
     `sizes` gives symbolic sizes their values, and shapes to arguments that have none. `weights` is a safetensors file
     or a mapping with real values. `batch_axes` names the batch axis of inputs where the graph leaves it open.
     """
-    if batch is not None and not 1 <= batch < 2**40:
-        raise BadInput(f"A batch has from 1 to 2**40 rows, not {batch}.")
-    target = None if device is None else annotations.device(str(device))
-    if device is not None and target is None:
-        raise BadInput(f"{str(device)!r} is not a device. Pass --device cpu or --device cuda.")
-    options = Options(Given(sizes, weights), batch, target, batch_axes or {})
-    return read_text(text.load(path), "<stdin>" if path == "-" else str(path), options)
-
-
-def read_text(pasted: str, source: str, options: Options) -> list[Graph]:
+    options = Options.of(Given(sizes, weights), batch, device, batch_axes)
+    lines, source = paste.clean(paste.load(path)), "<stdin>" if path == "-" else str(path)
     try:
         with warnings.catch_warnings(action="ignore"):  # About the dump's Python or its operators, not the user's code.
-            graphs = _graphs(text.clean(pasted), source, options)
+            graphs = _graphs(lines, source, options)
     except BadLine as error:
         raise BadInput(f"{source}:{error.line}: {error}") from None
     if spare := [name for name in options.given.values if name not in options.given.used]:
@@ -55,10 +48,10 @@ def read_text(pasted: str, source: str, options: Options) -> list[Graph]:
     return graphs
 
 
-def _graphs(lines: list[text.Line], source: str, options: Options) -> list[Graph]:
+def _graphs(lines: list[Line], source: str, options: Options) -> list[Graph]:
     listings = [listing for dialect in (fx_code, node_list, torchscript) for listing in dialect.read(lines)]
     if not listings:
-        raise BadInput(f"{source}: {text.why_no_graph(lines)}")
+        raise BadInput(f"{source}: {paste.why_no_graph(lines)}")
     graphs, skipped = [], {}
     for listing in sorted(listings, key=lambda listing: listing.line):
         try:

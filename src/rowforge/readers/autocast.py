@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowforge.readers.listing import leaves
-from rowforge.readers.operators import name_of
+from rowforge.core.allowed import name_of
+from rowforge.core.trees import leaves
 from rowforge.torch_compat import OpOverload, has_autocast_rule
 
 HALVES = (torch.bfloat16, torch.float16)

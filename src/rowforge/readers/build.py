@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.readers import annotations, nodes, resize, retarget
-from rowforge.readers.batch import ADVICE, Batch, Follower, NoBatchAxis
+from rowforge.core.errors import BadInput
+from rowforge.readers import annotations, devices, nodes, resize, retarget, roles
+from rowforge.readers.batch import Batch, Follower, NoBatchAxis
 from rowforge.readers.given import Given, key
 from rowforge.readers.graph import Graph, Operand
 from rowforge.readers.listing import BadLine, Listing, TensorType, few
@@ -25,6 +26,14 @@ class Options:
     device: torch.device | None = None
     batch_axes: Mapping[str, int] = field(default_factory=dict)
 
+    @classmethod
+    def of(
+        cls, given: Given, batch: int | None, device: str | torch.device | None, batch_axes: Mapping[str, int] | None
+    ) -> "Options":
+        if batch is not None and not 1 <= batch < 2**40:
+            raise BadInput(f"A batch has from 1 to 2**40 rows, not {batch}.")
+        return cls(given, batch, None if device is None else devices.named(device), batch_axes or {})
+
 
 def build(listing: Listing, source: str, options: Options) -> Graph:
     sizes = {**listing.sizes, **options.given.numbers}
@@ -36,7 +45,7 @@ def build(listing: Listing, source: str, options: Options) -> Graph:
     notes = [*traced.notes, *([f"`{symbol}` is taken to be the batch size."] if symbol else [])]
     with torch.inference_mode():
         needs = Needs(traced.graph)
-        by_use = _weights(traced.slots, needs)
+        by_use = roles.weights_of(traced.slots, needs)
         try:
             batch = _rebatch(traced, by_use, options, notes, is_sized=bool(symbol))
         except NoBatchAxis as reason:
@@ -45,7 +54,7 @@ def build(listing: Listing, source: str, options: Options) -> Graph:
             batch = None
     axes = {node: axis for course in batch.courses for node, axis in course.arguments} if batch else {}
     needs = Needs(traced.graph) if options.batch else needs
-    inputs = _inputs(traced.slots, set(axes), by_use)
+    inputs = roles.inputs_of(traced.slots, set(axes), by_use)
     slots = _in_order(traced.slots, listing)
     operands = [_operand(slot, slot.node in inputs, needs, axes, options.given) for slot in slots]
     device = options.device or traced.device
@@ -72,39 +81,12 @@ def _check_ranges(listing: Listing, sizes: dict[str, Any]) -> None:
             raise BadLine(listing.line, f"`{symbol}` was exported for sizes from {low} to {high}, not {sizes[symbol]}.")
 
 
-def _is_backward(slots: list[Slot]) -> bool:
-    """A backward graph takes gradients and saved activations. A joint one takes only what its forward graph does."""
-    kinds = {slot.name.partition("_")[0] for slot in slots if slot.is_argument and nodes.is_tensor(slot.node)}
-    return "tangents" in kinds and bool(kinds - {"tangents", "primals"})
-
-
-def _gradient_axes(slots: list[Slot]) -> dict[fx.Node, int]:
-    if not _is_backward(slots):
-        return {}
-    gradients = [slot.node for slot in slots if slot.name.startswith("tangents") and nodes.shape(slot.node)]
-    if not gradients:
-        raise NoBatchAxis(f"no gradient of this backward graph has a batch axis. {ADVICE}")
-    return {node: 0 for node in gradients if node}
-
-
-def _weights(slots: list[Slot], needs: Needs) -> set[fx.Node]:
-    """Those that the text calls weights, and where it doesn't say, those that are used as weights are."""
-    # In a backward graph, activations stand in the weight's place of products too.
-    trusted = "primals" if _is_backward(slots) else ""
-    return {
-        slot.node
-        for slot in slots
-        if slot.node
-        and (needs.of[slot.node].weight and slot.name.startswith(trusted) if slot.is_weight is None else slot.is_weight)
-    }
-
-
 def _rebatch(traced: Traced, weights: set[fx.Node], options: Options, notes: list[str], is_sized: bool) -> Batch:
     chosen = dict(_named_axis(traced.slots, name, axis) for name, axis in options.batch_axes.items())
     if chosen:  # The user's word overrules what uses suggest.
         weights = {slot.node for slot in traced.slots if slot.node and slot.is_weight} - chosen.keys()
     inputs = {slot.node for slot in traced.slots if slot.node and slot.is_weight is False}
-    batch = Follower(traced.graph, weights).find(inputs, chosen or _gradient_axes(traced.slots))
+    batch = Follower(traced.graph, weights).find(inputs, chosen or roles.gradient_axes_of(traced.slots))
     changes = options.batch not in (None, batch.size)
     if changes and is_sized:
         raise NoBatchAxis
@@ -131,17 +113,6 @@ def _named_axis(slots: list[Slot], name: str, axis: int) -> tuple[fx.Node, int]:
                 raise NoBatchAxis(f"`{name}` has no axis {axis}.")
             return slot.node, axis % len(nodes.shape(slot.node))
     raise NoBatchAxis(f"--batch-axis names `{name}`, which isn't an argument of this graph.")
-
-
-def _inputs(slots: list[Slot], batched: set[fx.Node], weights: set[fx.Node]) -> set[Any]:
-    used = [slot for slot in slots if slot.is_argument and nodes.is_tensor(slot.node) and slot.node and slot.node.users]
-    named = {slot.node for slot in used if slot.is_weight is False}
-    if batched:
-        return named | batched
-    # Without a batch axis to go by, vectors that the text doesn't name are most likely scales and biases.
-    others = [slot.node for slot in used if slot.is_weight is None and slot.node not in weights]
-    shaped = [node for node in others if len(nodes.shape(node)) > 1 or not node.meta["val"].is_floating_point()]  # type: ignore[union-attr]
-    return named | set(shaped or others) or {slot.node for slot in used if not slot.is_weight}
 
 
 def _in_order(slots: list[Slot], listing: Listing) -> list[Slot]:

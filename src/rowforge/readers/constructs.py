@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rowforge.core.trees import leaves
 from rowforge.readers import operators
 from rowforge.readers.autocast import Autocast
-from rowforge.readers.listing import BadLine, Listing, TensorType, leaves
+from rowforge.readers.listing import BadLine, Listing, TensorType
 from rowforge.readers.recorder import DataDependent
 from rowforge.readers.slots import Slots, literal
 from rowforge.readers.values import META, Lost, first_lost

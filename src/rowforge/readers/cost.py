@@ -1,15 +1,13 @@
 """The arithmetic and the memory that a traced graph needs, from its shapes alone."""
 
 import math
-import os
-from pathlib import Path
+from itertools import accumulate
 
 import torch
 from torch import fx
 
+from rowforge.core.graph import is_view
 from rowforge.readers import nodes
-
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def flops(graph: fx.Graph) -> int:
@@ -40,25 +38,11 @@ def peak_bytes(graph: fx.Graph) -> int:
     last_use: dict[fx.Node, int] = {}
     order = {node: index for index, node in enumerate(graph.nodes)}
     for node, index in order.items():
-        shares = node.op == "call_function" and getattr(node.target, "is_view", False)
-        takes_apart = nodes.name(node) == "getitem" and getattr(node.all_input_nodes[0].target, "is_view", False)
-        holder[node] = holder[node.all_input_nodes[0]] if shares or takes_apart else node
+        holder[node] = holder[node.all_input_nodes[0]] if is_view(nodes.maker(node)) else node
         last_use.update({holder[used]: index for used in (node, *node.all_input_nodes)})
     change = [0] * (len(order) + 1)
     for node, last in last_use.items():
         if node.op == "call_function" and nodes.is_tensor(node):
             change[order[node]] += node.meta["val"].nbytes
             change[last + 1] -= node.meta["val"].nbytes
-    live = peak = 0
-    for step in change:
-        live += step
-        peak = max(peak, live)
-    return peak
-
-
-def capacity(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    return min(installed, int(limit)) if limit.isdecimal() else installed
+    return max(accumulate(change))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rowforge.readers import annotations
+from rowforge.readers import devices
 from rowforge.readers.listing import Attribute, BadLine, Ref, Step
 from rowforge.readers.text import MAX_NESTING
 
@@ -119,7 +119,7 @@ class Expressions:
         args, kwargs = self.arguments(node)
         if path in ("device", "torch.device"):
             name = ":".join(str(part) for part in (*args, *kwargs.values()) if part is not None)
-            if device := annotations.device(name):
+            if device := devices.parse(name):
                 return device
         elif path == "slice" and 1 <= len(args) <= 3:
             return slice(*args)

@@ -5,10 +5,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from rowforge.core.trees import leaves
 from rowforge.readers import annotations, repro, script
 from rowforge.readers.expressions import OPERATORS, Expressions, dotted
-from rowforge.readers.listing import Annotation, Argument, Attribute, BadLine, Listing, Ref, Step, leaves
-from rowforge.readers.text import MAX_NESTING, Line, punctuation, split_commas, statement
+from rowforge.readers.listing import Annotation, Argument, Attribute, BadLine, Listing, Ref, Step
+from rowforge.readers.text import MAX_NESTING, Line, punctuation, split_commas, statement, syntax_tree, without_return
 
 _FORWARD = re.compile(r"def forward ?\(")
 _CLASS = re.compile(r"\bclass ([\w<>.]{1,200})\(torch\.nn\.Module\):")
@@ -78,13 +79,13 @@ def _function(lines: list[Line]) -> tuple[Listing, int]:
     while at < len(lines):
         line, at = statement(lines, at)
         line = Line(line.number, _UNQUOTED_SCALAR.sub(r': "\1"', line.text))
-        for node in annotations.syntax_tree(line):
+        for node in syntax_tree(line):
             expressions = Expressions(line.number, listing.steps, defined)
             if isinstance(node, ast.Return):
                 listing.result, listing.last_line = _result(node.value, expressions), line.number
                 return listing, at
             _statement(node, expressions, listing, declared)
-    raise BadLine(lines[-1].number, f"the graph that starts on line {listing.line} is cut off before its `return`.")
+    raise without_return(lines, listing.line)
 
 
 def _signature(line: Line) -> Listing:

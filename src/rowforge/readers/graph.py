@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.core.errors import BadInput
-from rowforge.readers import cost
+from rowforge.core.trees import map_leaves
+from rowforge.readers import cost, devices
 from rowforge.readers.draw import stand_in
-from rowforge.readers.listing import map_leaves
 
 
 @dataclass(frozen=True)
@@ -91,12 +91,9 @@ class Graph:
         return tuple(operand.value(seed, self.device) for operand in operands)
 
     def _check_device(self) -> None:
-        is_here = self.device.type == "cpu" or (
-            self.device.type == "cuda" and (self.device.index or 0) < torch.cuda.device_count()
-        )
-        if not is_here:
+        if not devices.is_here(self.device):
             raise BadInput(f"{self.where}: this graph runs on {self.device}, which isn't here. Pass --device cpu.")
-        if self.memory > (capacity := cost.capacity(self.device)):
+        if self.memory > (capacity := devices.capacity(self.device)):
             raise BadInput(
                 f"{self.where}: this graph needs {self.memory / 2**30:,.1f} GiB, and {self.device} has "
                 f"{capacity / 2**30:,.1f} GiB. Pass a smaller --batch."

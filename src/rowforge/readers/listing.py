@@ -1,6 +1,5 @@
 """What every dialect is read into: named arguments, a list of calls, and what the text says about each value."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,24 +90,6 @@ class Listing:
     ranges: dict[str, tuple[int, float]] = field(default_factory=dict)
     autocast: bool = False
     notes: list[str] = field(default_factory=list)
-
-
-def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, list):
-        return [map_leaves(change, item) for item in value]
-    if isinstance(value, tuple):
-        return tuple(map_leaves(change, item) for item in value)
-    if isinstance(value, dict):
-        return {key: map_leaves(change, item) for key, item in value.items()}
-    if isinstance(value, slice):
-        return slice(*map_leaves(change, (value.start, value.stop, value.step)))
-    return change(value)
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, value)
-    return iter(found)
 
 
 def check_extent(value: Any, line: int) -> None:

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from rowforge.readers import annotations
+from rowforge.readers import devices
 from rowforge.readers.expressions import NAMED_VALUES
 from rowforge.readers.listing import Argument, Attribute, BadLine, Listing, NumberType, Ref, Step
-from rowforge.readers.text import Line, split_commas
+from rowforge.readers.text import Line, split_commas, without_return
 
 _NODE = re.compile(
     r"%(?P<name>\w+) : (?P<type>\S*) ?\[(?:num_|#)users=\d+\] = (?P<kind>\w+)\[target=(?P<target>[^]]+)\]"
@@ -47,7 +47,7 @@ def _graph(lines: list[Line]) -> Listing:
             terms = [arg for arg in args if isinstance(arg, str)]
             args = (",".join(terms), *args[len(terms) :])
         listing.steps.append(Step(number, name, target, args, kwargs))
-    raise BadLine(lines[-1].number, f"the graph that starts on line {listing.line} is cut off before its `return`.")
+    raise without_return(lines, listing.line)
 
 
 def _value(line: Line, word: Any = str) -> Any:
@@ -73,4 +73,4 @@ def _value(line: Line, word: Any = str) -> Any:
             return text[1:-1]
     if text.startswith("slice(") and len(bounds := items(text[6:-1])) == 3:
         return slice(*bounds)
-    return Ref(text[1:]) if text.startswith("%") else annotations.device(text) or word(text)
+    return Ref(text[1:]) if text.startswith("%") else devices.parse(text) or word(text)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import fx
 
+from rowforge.core.allowed import name_of
 from rowforge.core.graph import is_tensor, is_view
-from rowforge.readers.operators import name_of
 from rowforge.torch_compat import OpOverload, named_arguments
 
 BAGS = ("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
@@ -60,3 +60,7 @@ def weight_operand(node: fx.Node) -> tuple[fx.Node, fx.Node, int] | None:
     elif op == "linear" or (op.lstrip("_").startswith("conv") and "weight" in arguments(node) and "backward" not in op):
         pair = args[1], args[0], args[1].meta["val"].numel() // max(shape(args[1])[0], 1)  # type: ignore[union-attr]
     return pair
+
+
+def maker(node: fx.Node) -> fx.Node:
+    return maker(node.all_input_nodes[0]) if node.target is operator.getitem else node

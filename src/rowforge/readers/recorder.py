@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.readers import autocast, operators
-from rowforge.readers.listing import leaves, map_leaves
-from rowforge.readers.values import META, Slot, aten
-from rowforge.torch_compat import OpOverload, TorchDispatchMode, named_arguments, schema, storage_id, unrecorded
+from rowforge.core import allowed
+from rowforge.core.trees import leaves, map_leaves
+from rowforge.readers import autocast
+from rowforge.readers.values import META, Slot, aten, blank, blank_like, signature
+from rowforge.torch_compat import OpOverload, TorchDispatchMode, named_arguments, schema, storage_id
 
 MAX_PIECES = 65_536
 _LITERALS = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -33,15 +34,6 @@ def identifier(name: str) -> str:
     name = re.sub(r"\W", "_", name, flags=re.ASCII)[:400]
     clashes = not name or name[0].isdigit() or name.startswith("__") or keyword.iskeyword(name) or name in _RESERVED
     return f"v_{name}" if clashes else name
-
-
-def signature(value: Any) -> Any:
-    """Hashable, and equal for operands that give results of the same shape, strides and dtype."""
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype
-    if isinstance(value, list | tuple):
-        return tuple(map(signature, value))
-    return signature(list(value.items())) if isinstance(value, dict) else (type(value), value)
 
 
 class Recorder(TorchDispatchMode):
@@ -67,8 +59,8 @@ class Recorder(TorchDispatchMode):
         slot.example = example
         self._bind(example, slot.node)
 
-    def literal(self, tensor: Tensor, name: str = "constant") -> Tensor:
-        slot = Slot(name, self.line, is_argument=False, is_weight=True, printed=tensor)
+    def literal(self, tensor: Tensor) -> Tensor:
+        slot = Slot("constant", self.line, is_argument=False, is_weight=True, printed=tensor)
         self.define(slot, blank(tensor.shape, tensor.dtype))
         self.literals.append(slot)
         return slot.example
@@ -81,7 +73,7 @@ class Recorder(TorchDispatchMode):
         return value
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operators.check(op)
+        allowed.check(op)
         args, kwargs = map_leaves(self._adopt, (args, kwargs or {}))
         if op in (aten.lift_fresh.default, aten.detach_.default):
             return args[0]
@@ -143,20 +135,12 @@ class Recorder(TorchDispatchMode):
             if value.layout != torch.strided or not value.is_meta or value.is_quantized:
                 raise TypeError("only dense, unquantized tensors can be traced")
             self._nodes[id(value)] = value, node
-            node.meta["val"] = blank(value.shape, value.dtype, value.stride())  # It may yet be reshaped in place.
+            node.meta["val"] = blank_like(value)  # It may yet be reshaped in place.
             node.meta["storage"] = storage_id(value)
 
 
-def blank(shape: Any, dtype: torch.dtype | None, strides: Any = None) -> Tensor:
-    """A meta tensor that is no part of the graph."""
-    with unrecorded():
-        if strides is None:
-            return torch.empty(shape, dtype=dtype, device=META)
-        return torch.empty_strided(shape, strides, dtype=dtype, device=META)
-
-
 def _check_size(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
-    name = operators.name_of(op)
+    name = allowed.name_of(op)
     if name in _DATA_DEPENDENT or (name == "index" and any(x is not None and x.dtype == torch.bool for x in args[1])):
         raise DataDependent
     if op in (aten.where.default, aten.repeat_interleave.Tensor, aten.repeat_interleave.self_Tensor):

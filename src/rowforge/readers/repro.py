@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from rowforge.readers import annotations
+from rowforge.readers import annotations, devices
 from rowforge.readers.expressions import Expressions, dotted
 from rowforge.readers.listing import Annotation, Argument, BadLine, Listing, NumberType, Size, Step, TensorType
-from rowforge.readers.text import Line, statement
+from rowforge.readers.text import Line, statement, syntax_tree
 
 _SIZE = re.compile(r"([su]\d+) = (\d{1,18})")
 _MEMBER = re.compile(r"self\.([\w.]+) = (?=[\w.]+\()|self\.(?=register_buffer\()")
@@ -66,7 +66,7 @@ def _member(name: str | None, line: Line, listing: Listing) -> None:
 
 def read_arguments(lines: list[Line], listing: Listing, only: str = "") -> None:
     found: list[tuple[int, Annotation]] = []
-    devices: dict[str, Any] = {}
+    storages: dict[str, Any] = {}  # The device of each.
     for line, buffer in _argument_lines(lines, only):
         if line.text.startswith("["):
             found += [(line.number, annotation) for annotation in _old_arguments(line)]
@@ -74,10 +74,10 @@ def read_arguments(lines: list[Line], listing: Listing, only: str = "") -> None:
         call = _call(line)
         match dotted(call.func), call.args:
             case "reader.storage", _:
-                devices[buffer] = _literal(_keyword(call, "device"), line)
+                storages[buffer] = _literal(_keyword(call, "device"), line)
             case "reader.tensor", [storage, shape, *rest]:
                 strides = rest[0] if rest else _keyword(call, "stride")
-                dtype, device = _literal(_keyword(call, "dtype"), line), devices.get(dotted(storage))
+                dtype, device = _literal(_keyword(call, "dtype"), line), storages.get(dotted(storage))
                 found.append((line.number, _tensor(line, shape, strides, dtype, device)))
             case "reader.symint", [value]:
                 symbol = _literal(_keyword(call, "expr"), line)
@@ -112,7 +112,7 @@ def _lost_names(lines: list[Line], listing: Listing, count: int) -> list[str]:
 
 def _argument_lines(lines: list[Line], only: str) -> Iterator[tuple[Line, str]]:
     at = 0
-    while at < len(lines) and not lines[at].text.startswith("class " if not only else "\n"):
+    while at < len(lines) and not (lines[at].text.startswith("class ") and not only):
         if _ARGUMENTS.match(lines[at].text) and lines[at].text.startswith(only):
             line, at = statement(lines, at, stop=_NEXT_MEMBER)
             name, _, value = ("", "", line.text) if line.text.startswith("reader") else line.text.partition(" = ")
@@ -123,7 +123,7 @@ def _argument_lines(lines: list[Line], only: str) -> Iterator[tuple[Line, str]]:
 
 
 def _old_arguments(line: Line) -> Iterator[TensorType]:
-    match annotations.syntax_tree(line):
+    match syntax_tree(line):
         case [ast.Expr(value=ast.List(elts=entries))]:
             for entry in entries:
                 if not isinstance(entry, ast.Tuple) or len(entry.elts) < 4:
@@ -137,12 +137,12 @@ def _tensor(line: Line, shape: ast.expr, strides: ast.expr | None, dtype: Any, d
         _dtype(dtype, torch.float32),
         _sizes(shape, line),
         _sizes(strides, line) if isinstance(strides, ast.Tuple | ast.List) else None,
-        annotations.device(str(device)),
+        devices.parse(str(device)),
     )
 
 
 def _call(line: Line) -> ast.Call:
-    match annotations.syntax_tree(line):
+    match syntax_tree(line):
         case [ast.Expr(value=ast.Call() as call)]:
             return call
     raise BadLine(line.number, f"`{line.text[:80]}` should be one call.")

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from rowforge.core.trees import map_leaves
 from rowforge.readers import nodes
 from rowforge.readers.batch import Batch, Course, NoBatchAxis
-from rowforge.readers.listing import map_leaves
-from rowforge.readers.recorder import blank
 from rowforge.readers.ties import Axis, covers_axis, extent, size_argument
-from rowforge.readers.values import aten
+from rowforge.readers.values import aten, blank, blank_like
 
 
 def mixing(graph: fx.Graph, batch: Batch) -> fx.Node | None:
@@ -104,7 +103,7 @@ def resize(graph: fx.Graph, batch: Batch, rows: int) -> None:
 def _recompute(node: Any, expected: tuple[int, ...], rows: int) -> None:
     def example(x: Any) -> Any:
         value = x.meta["val"] if isinstance(x, fx.Node) else x
-        return blank(value.shape, value.dtype, value.stride()) if isinstance(value, torch.Tensor) else value
+        return blank_like(value) if isinstance(value, torch.Tensor) else value
 
     args, kwargs = map_leaves(example, (tuple(node.args), dict(node.kwargs)))
     where = f"{nodes.name(node)} on line {node.meta.get('line')}"

@@ -7,8 +7,7 @@ from torch import fx
 
 from rowforge.readers import nodes
 from rowforge.readers.autocast import HALVES
-from rowforge.readers.recorder import blank
-from rowforge.readers.values import aten
+from rowforge.readers.values import aten, blank
 from rowforge.torch_compat import cpu_multiplies
 
 _WORTH_CASTING = 16  # Multiply-adds for each element of the operands.

@@ -3,10 +3,9 @@
 import ast
 import re
 
-from rowforge.readers import annotations
 from rowforge.readers.expressions import Expressions, dotted
 from rowforge.readers.listing import Listing
-from rowforge.readers.text import Line, statement
+from rowforge.readers.text import Line, statement, syntax_tree
 
 _OPERAND = re.compile(r"""(inputs|weights)\[["'](\w+)["']\] = """)
 
@@ -20,6 +19,6 @@ def read_operands(lines: list[Line], listing: Listing) -> None:
         line, at = statement(lines, at)
         listing.form = "script"
         listing.signature[match[2]] = match[2] if match[1] == "weights" else None
-        for part in ast.walk(annotations.syntax_tree(line)[0]):
+        for part in ast.walk(syntax_tree(line)[0]):
             if isinstance(part, ast.Call) and dotted(part.func) == "torch.tensor" and part.args:
                 arguments[match[2]].values = Expressions(line.number, [], set()).value(part.args[0])

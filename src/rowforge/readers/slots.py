@@ -7,20 +7,12 @@ from typing import Any
 
 import torch
 
-from rowforge.readers import annotations, missing
+from rowforge.core.trees import leaves
+from rowforge.readers import missing, symbolic
 from rowforge.readers.given import Given
-from rowforge.readers.listing import (
-    Annotation,
-    Argument,
-    Listing,
-    NumberType,
-    Step,
-    TensorType,
-    few,
-    leaves,
-)
-from rowforge.readers.recorder import Recorder, blank
-from rowforge.readers.values import Slot
+from rowforge.readers.listing import Annotation, Argument, Listing, NumberType, Step, TensorType, few
+from rowforge.readers.recorder import Recorder
+from rowforge.readers.values import Slot, blank
 from rowforge.torch_compat import unrecorded
 
 _LIFTED_STATE = re.compile(r"(?i)^[lg]_\w*(?:parameters|buffers)_")
@@ -65,14 +57,14 @@ class Slots:
         return self._constants[name]
 
     def shape(self, sizes: Any, line: int) -> tuple[int, ...]:
-        return annotations.evaluate_all(sizes, self.sizes, line)
+        return tuple(int(symbolic.evaluate(size, self.sizes, line)) for size in sizes)
 
-    def _add(self, slot: Slot, annotation: Annotation) -> Slot:
+    def _add(self, slot: Slot, annotation: Annotation) -> None:
         self.all.append(slot)
         if isinstance(annotation, NumberType) or (annotation is None and slot.name in self.sizes):
-            slot.size = slot.name if annotation is None else annotation.value
-            self.recorder.define(slot, annotations.evaluate(slot.size, self.sizes, slot.line))
-            return slot
+            size = slot.name if annotation is None else annotation.value
+            self.recorder.define(slot, symbolic.evaluate(size, self.sizes, slot.line))
+            return
         if annotation is not None:
             slot.dtype = annotation.dtype
             if slot.is_weight is None and any(isinstance(size, str) for size in annotation.shape or ()):
@@ -84,7 +76,6 @@ class Slots:
             strides = annotation.strides and self.shape(annotation.strides, slot.line)
             dtype = slot.dtype or annotation.dtype or torch.float32
             self.recorder.define(slot, blank(self.shape(annotation.shape, slot.line), dtype, strides or None))
-        return slot
 
     def infer(self, step: Step, op: str, result: Annotation, args: Any, kwargs: Any) -> None:
         example = None

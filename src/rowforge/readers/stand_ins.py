@@ -112,7 +112,7 @@ class Needs:
             return
         if nodes.is_tensor(node) and node.meta["val"].dtype in _BYTES:
             need.spread = BYTE_SPREAD
-        self._index_uses(node, name, given)
+        self._index_uses(name, given)
         for role in _PARAMETERS:
             if isinstance(given.get(role), fx.Node):
                 self.of[given[role]].weight = True
@@ -143,7 +143,7 @@ class Needs:
         elif name in ("remainder", "fmod") and isinstance(node.args[1], int) and need.limit:
             self.of[operands[0]].below(node.args[1])
 
-    def _index_uses(self, node: fx.Node, name: str, given: dict[str, Any]) -> None:
+    def _index_uses(self, name: str, given: dict[str, Any]) -> None:
         def index(ids: Any, indexed: Any, axis: int) -> None:
             self.of[ids].below((nodes.shape(indexed) or (1,))[axis])
 

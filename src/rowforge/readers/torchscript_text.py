@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from rowforge.readers import annotations
+from rowforge.readers import annotations, devices
 from rowforge.readers.listing import BadLine, TensorType
-from rowforge.readers.text import MAX_NESTING, Line, punctuation, split_commas, statement
+from rowforge.readers.text import MAX_NESTING, Line, punctuation, split_commas, statement, without_return
 
 NOT_PRINTED = "<not printed>"
 _DTYPES = {
@@ -79,7 +79,7 @@ def _fill(block: Block, lines: list[Line], at: int, depth: int) -> int:
             at = _fill(inner, lines, at, depth + 1)
         elif line.text:
             block.nodes.append(_node(line))
-    raise BadLine(lines[-1].number, f"the graph that starts on line {block.line} is cut off before its `return`.")
+    raise without_return(lines, block.line)
 
 
 def _node(line: Line) -> Node:
@@ -116,13 +116,13 @@ def tensor_type(kind: Line) -> TensorType | None:
     options = dict(entry.split("=", 1) for entry in entries if "=" in entry)
     shape = annotations.sizes(Line(kind.number, ",".join(sizes)))
     known = all(isinstance(size, int) for size in shape)
-    return TensorType(_DTYPES[name], shape if known else None, None, annotations.device(options.get("device", "")))
+    return TensorType(_DTYPES[name], shape if known else None, None, devices.parse(options.get("device", "")))
 
 
 def constant(line: Line, kind: str) -> Any:
     text = line.text
     if text.startswith('"'):
-        return (annotations.device(text[1:-1]) if kind == "Device" else None) or text[1:-1]
+        return (devices.parse(text[1:-1]) if kind == "Device" else None) or text[1:-1]
     if text.startswith("annotate(") and text.endswith("[])"):
         return []
     if text.startswith("[") and text.endswith("]"):

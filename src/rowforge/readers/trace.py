@@ -1,6 +1,5 @@
-"""Runs a listing on meta tensors, which checks every annotation and leaves an ATen graph behind."""
+"""Runs a listing on meta tensors, which leaves an ATen graph behind."""
 
-import contextlib
 import inspect
 import re
 from collections import Counter
@@ -11,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.readers import annotations, operators
+from rowforge.core.trees import leaves, map_leaves
+from rowforge.readers import devices, operators, symbolic
+from rowforge.readers.checks import Checks
 from rowforge.readers.constructs import Constructs
 from rowforge.readers.given import Given
 from rowforge.readers.listing import (
@@ -28,17 +29,12 @@ from rowforge.readers.listing import (
     TensorType,
     check_extent,
     few,
-    leaves,
-    map_leaves,
 )
 from rowforge.readers.plain import PLAIN
 from rowforge.readers.recorder import DataDependent, Recorder
 from rowforge.readers.slots import Slots
 from rowforge.readers.values import META, Lost, Slot, first_lost, is_unknown, lost_if_unknown
 from rowforge.torch_compat import storage_id
-
-# The results of these after the first are working space, whose shape and dtype vary by device and release.
-_WORKING_SPACE = re.compile(r"embedding_bag|batch_norm(?!_backward)|_attention(_for_cpu)?$|_(layer|group|rms)_norm$")
 
 
 @dataclass(frozen=True)
@@ -85,7 +81,7 @@ class _Tracer:
         self.steps = 0
         self.lost: Counter[str] = Counter()
         self.spoiled: dict[int, Lost] = {}  # Storage that a lost value was written to.
-        self.working_space: set[str] = set()
+        self.checks = Checks(self.slots)
         self.constructs = Constructs(self.slots, self.notes, lambda body, values: self._body(Scope(body, values)))
 
     def run(self) -> Traced:
@@ -140,7 +136,8 @@ class _Tracer:
                 raise BadLine(step.line, f"a graph may run at most {MAX_STEPS:,} operators.")
             self.recorder.line, self.doing = step.line, f"`{step.op[:100]}`"
             value = self._step(step, scope, step.annotation or first_results.get(step.name))
-            scope.values[step.name] = self._check(step, value)
+            self.checks.check(step, value)
+            scope.values[step.name] = value
             if isinstance(value, Lost):
                 self.lost[operators.family(step.op)] += 1
         self.recorder.line = scope.listing.last_line
@@ -156,7 +153,7 @@ class _Tracer:
                 return scope.values[leaf.name]
             if isinstance(leaf, Attribute):
                 return scope.listing.bodies.get(leaf.name, leaf)
-            if isinstance(leaf, str | torch.device) and (device := annotations.device(str(leaf))):
+            if isinstance(leaf, str | torch.device) and (device := devices.parse(str(leaf))):
                 self.slots.devices.append(device)
                 return device if "autocast" in self.doing else META
             return leaf
@@ -202,8 +199,7 @@ class _Tracer:
             args, kwargs = map_leaves(lambda x: lost_if_unknown(self._current(x)), (args, kwargs))
         if cause := first_lost((args, kwargs)):
             return self._lose(cause, _written(op, args, kwargs))
-        if _WORKING_SPACE.search(op):
-            self.working_space.add(step.name)
+        self.checks.note_call(step, op)
         is_python = not step.op.startswith("torch.ops.") and "::" not in step.op
         self.recorder.name = op.rpartition(".")[2] if step.name.startswith("#") else step.name
         self.recorder.stands_for = op if op in PLAIN else None
@@ -231,45 +227,12 @@ class _Tracer:
     def _item(self, step: Step) -> Any:
         """Dynamo passes Python's floats in tensors, and annotates the number that it takes out."""
         if isinstance(step.annotation, NumberType) and not re.search(r"\bz?uf?\d", str(step.annotation.value)):
-            return annotations.evaluate(step.annotation.value, self.sizes, step.line)
+            return symbolic.evaluate(step.annotation.value, self.sizes, step.line)
         return Lost(f"the number that line {step.line} takes from the data")
-
-    def _number(self, printed: NumberType, default: int) -> Any:
-        with contextlib.suppress(BadLine):  # SymPy prints more than sizes are ever made of.
-            return annotations.evaluate(printed.value, self.sizes, self.recorder.line)
-        return default
 
     def _lose(self, lost: Lost, written: Any) -> Lost:
         self.spoiled.update({storage_id(x): lost for x in leaves(written) if isinstance(x, Tensor)})
         return lost
-
-    def _check(self, step: Step, value: Any) -> Any:
-        printed = step.annotation
-        if isinstance(printed, NumberType) and type(value) is int and self._number(printed, value) != value:
-            raise BadLine(step.line, f"the result is annotated Sym({printed.value}), but its operands give {value}.")
-        if not isinstance(printed, TensorType) or isinstance(value, Lost):
-            return value
-        if printed.device:
-            self.slots.devices.append(printed.device)
-        if not isinstance(value, Tensor):
-            if value is None or isinstance(value, int | float):  # A gradient that wasn't asked for, or a traced size.
-                return value
-            raise BadLine(step.line, f"the result is annotated as a tensor, but is a {type(value).__name__}.")
-        for size, actual in zip(printed.shape or (), value.shape, strict=False):
-            if isinstance(size, str) and size.isidentifier():
-                self.sizes.setdefault(size, actual)
-        shape = value.shape if printed.shape is None else self.slots.shape(printed.shape, step.line)
-        if (shape, printed.dtype) == (value.shape, value.dtype):
-            return value
-        if (
-            step.op == "operator.getitem"
-            and step.args[1] != 0
-            and getattr(step.args[0], "name", "") in self.working_space
-        ):
-            return value
-        expected = annotations.describe(printed.dtype, shape)
-        computed = annotations.describe(value.dtype, value.shape)
-        raise BadLine(step.line, f"the result is annotated {expected}, but its operands give {computed}.")
 
 
 def _written(op: str, args: Any, kwargs: Any) -> Any:

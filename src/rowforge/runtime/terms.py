@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from rowforge.core import allowed
 from rowforge.core.errors import Unsupported
 from rowforge.runtime.portable import CHECKED
 from rowforge.runtime.structure import Packed, Slot
@@ -29,9 +30,7 @@ _BY_NAME |= {"torch.cond": COND, **CHECKED}
 
 
 def _check(target: OpOverload) -> None:
-    from rowforge.readers.operators import check  # Here, since compiling has no other use for the readers.
-
-    check(target)
+    allowed.check(target)
     if "backward" in str(target):  # Many of them trust their indices.
         raise PermissionError(f"{target} isn't for inference")
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from rowforge.readers.cost import capacity
+from rowforge.readers.devices import capacity
 from rowforge.runtime.cpus import usable_cpus
 
 _PACKAGES = ("rowforge", "llvmlite", "zentorch", "openvino", "onnxruntime", "torchao", "triton")

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.core.graph import is_tensor, mutates, value
+from rowforge.core.trees import leaves, map_leaves
 from rowforge.readers import annotations
-from rowforge.readers.listing import leaves, map_leaves
-from rowforge.readers.recorder import blank
-from rowforge.readers.values import META, aten
+from rowforge.readers.values import META, aten, blank_like
 from rowforge.torch_compat import tensors_of
 
 _KEPT = ("line", "origin", "stands_for")
@@ -40,7 +39,7 @@ def static(graph: fx.Graph, examples: Mapping[str, Any] | None = None) -> fx.Gra
 def placeholder(graph: fx.Graph, original: fx.Node, example: Tensor) -> fx.Node:
     node = graph.create_node("placeholder", original.name, name=original.name)
     node.target = node.name
-    node.meta = {key: original.meta.get(key) for key in _KEPT} | {"val": _blank(example)}
+    node.meta = {key: original.meta.get(key) for key in _KEPT} | {"val": blank_like(example)}
     return node
 
 
@@ -58,10 +57,6 @@ def substitute(tree: Any, change: Callable[[fx.Node], Any], device: torch.device
 def operators(graph: fx.Graph) -> list[fx.Node]:
     """Taking one of an operator's results apart isn't an operator."""
     return [node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem]
-
-
-def maker(node: fx.Node) -> fx.Node:
-    return maker(node.all_input_nodes[0]) if node.target is operator.getitem else node
 
 
 def type_of(node: fx.Node) -> str:
@@ -90,7 +85,3 @@ def _call(graph: fx.Graph, node: Any, args: Any, kwargs: Any) -> Any:
 def _copied(example: Any) -> Any:
     """An operator may reshape its operand in place."""
     return example.detach() if isinstance(example, Tensor) else example
-
-
-def _blank(example: Tensor) -> Tensor:
-    return blank(example.shape, example.dtype, example.stride())

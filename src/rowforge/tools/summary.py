@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from rowforge.core.trees import leaves
 from rowforge.readers import Graph, annotations, cost, nodes
-from rowforge.readers.listing import leaves
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from torch import Tensor, fx
 
 from rowforge.core.errors import Unsupported
 from rowforge.core.graph import is_tensor, value
-from rowforge.readers.listing import Argument, Listing, Ref, Step, TensorType, map_leaves
+from rowforge.core.trees import map_leaves
+from rowforge.readers.listing import Argument, Listing, Ref, Step, TensorType
 from rowforge.runtime import saved
 from rowforge.runtime.reloading import at_precision
 from rowforge.runtime.terms import encode_operator

@@ -9,10 +9,11 @@ from typing import Any, Literal
 from torch import fx
 
 from rowforge.core.graph import operator_name, value
+from rowforge.core.trees import leaves
 from rowforge.readers import Graph, cost, nodes
-from rowforge.readers.listing import leaves
+from rowforge.readers.nodes import maker
 from rowforge.tools.diff.align import align, canonical
-from rowforge.tools.static import maker, operators, static, substitute, type_of
+from rowforge.tools.static import operators, static, substitute, type_of
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from torch import Tensor, fx, nn
 from rowforge.core.accuracy import Inputs
 from rowforge.core.errors import Unsupported
 from rowforge.core.graph import derived_from, is_tensor, mutates, outputs
-from rowforge.tools.static import in_order, maker, operators, placeholder, static, substitute
+from rowforge.readers.nodes import maker
+from rowforge.tools.static import in_order, operators, placeholder, static, substitute
 from rowforge.torch_compat import tree_leaves
 
 Values = dict[str, Tensor]  # By the name of a node. Cutting a graph keeps the names.

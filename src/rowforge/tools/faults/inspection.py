@@ -17,10 +17,10 @@ from rowforge.core.accuracy import FLOOR, MULTIPLE
 from rowforge.core.graph import is_tensor, mutates, outputs, value, view_chain
 from rowforge.core.widen import WideRun
 from rowforge.readers import annotations
+from rowforge.readers.nodes import maker
 from rowforge.tools.faults import unsteady
 from rowforge.tools.faults.case import Case, Values
 from rowforge.tools.faults.trials import Failure
-from rowforge.tools.static import maker
 
 _SWAMPED = 0.5  # Where rounding would excuse an error of this share, it excuses anything.
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from rowforge.core.accuracy import BOUNDS, Reference, Verdict
 from rowforge.core.graph import is_tensor, outputs, value
+from rowforge.readers.nodes import maker
 from rowforge.tools.faults import unsteady
 from rowforge.tools.faults.backends import Backend
 from rowforge.tools.faults.case import Case
@@ -13,7 +14,6 @@ from rowforge.tools.faults.inspection import Inspection, inspect
 from rowforge.tools.faults.trials import Failure, Trials
 from rowforge.tools.machine import available_bytes
 from rowforge.tools.run import running_eagerly
-from rowforge.tools.static import maker
 from rowforge.tools.words import count
 
 _MOST_WATCHED = 2**30  # Bytes. The references hold several copies, two of them in float64.

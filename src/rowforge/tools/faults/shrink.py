@@ -6,10 +6,10 @@ from dataclasses import replace
 import networkx
 
 from rowforge.core.graph import outputs
+from rowforge.readers.nodes import maker
 from rowforge.tools.faults import sizes
 from rowforge.tools.faults.case import Case
 from rowforge.tools.faults.locate import Fault, Search
-from rowforge.tools.static import maker
 
 
 class Shrinker:

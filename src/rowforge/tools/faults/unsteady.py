@@ -8,7 +8,8 @@ from torch import Tensor, fx
 
 from rowforge.core.graph import is_random, is_tensor, value
 from rowforge.readers import nodes
-from rowforge.tools.static import maker, substitute
+from rowforge.readers.nodes import maker
+from rowforge.tools.static import substitute
 
 _CONTESTS = ("argmax", "argmin", "max", "min")  # Of equal values, these promise the first.
 _ORDERS = ("sort", "argsort", "topk", "kthvalue", "median")

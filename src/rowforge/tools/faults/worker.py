@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.readers.listing import Ref, map_leaves
+from rowforge.core.trees import map_leaves
+from rowforge.readers.listing import Ref
 from rowforge.tools.faults.backends import Backend
 from rowforge.tools.faults.case import Case
 from rowforge.tools.run import alternate

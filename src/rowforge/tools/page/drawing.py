@@ -9,8 +9,9 @@ from torch import fx
 
 from rowforge.core.graph import derived_from, is_tensor, operator_name, sizes, weights
 from rowforge.readers import Graph
+from rowforge.readers.nodes import maker
 from rowforge.runtime.plan import Plan
-from rowforge.tools.static import maker, operators, static
+from rowforge.tools.static import operators, static
 
 MOST_BOXES = 5000
 WIDTH, HEIGHT = 128, 36
