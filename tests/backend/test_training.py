@@ -9,7 +9,7 @@ from harness import Lambda
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from rowforge.backend import backend, rows, training
+from rowforge.backend import backend, cpu, training
 from rowforge.cpu.kernel import NativeKernel
 from rowforge.models import dcn, dlrm, shape_tokenizer
 from rowforge.models.tabular import DCNRanker, Field, WukongRanker, example_inputs
@@ -18,7 +18,7 @@ from rowforge.models.tabular import DCNRanker, Field, WukongRanker, example_inpu
 @pytest.fixture(autouse=True)
 def native_calls(monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr(rows, "FEWEST_ROWS", 1)
+    monkeypatch.setattr(cpu, "FEWEST_ROWS", 1)
     calls, run = [], NativeKernel.run
     monkeypatch.setattr(NativeKernel, "run", lambda self, *args: calls.append(self) or run(self, *args))
     return calls
@@ -56,7 +56,7 @@ def test_wukong(native_calls):
 
 
 def test_large_weight_gradients_are_native_and_small_batches_are_left_to_pytorch(monkeypatch, native_calls):
-    monkeypatch.setattr(rows, "FEWEST_ROWS", 300)
+    monkeypatch.setattr(cpu, "FEWEST_ROWS", 300)
     model = nn.Sequential(nn.Linear(330, 321), nn.ReLU(), nn.Linear(321, 3), nn.Softmax(1))
     counts = []
     for batch in draws(350, 9, 340, width=330):
@@ -236,7 +236,7 @@ def test_gradients_accumulate_over_calls_that_are_in_flight_together():
 
 def test_under_distributed_data_parallel_which_cuts_the_graph_into_buckets(tmp_path, monkeypatch, native_calls):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(rows, "FEWEST_ROWS", 6)
+    monkeypatch.setattr(cpu, "FEWEST_ROWS", 6)
     layers = nn.Sequential(nn.Linear(8, 600), nn.ReLU(), nn.Linear(600, 600), nn.ReLU(), nn.Linear(600, 600), nn.Tanh())
     layers[0].requires_grad_(False)
     model = Lambda(lambda m, x: m.layers(x), layers=layers)

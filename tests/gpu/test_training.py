@@ -21,7 +21,7 @@ from rowforge.torch_compat import with_aot_autograd
 @pytest.fixture
 def calls(gpu, monkeypatch):
     """Counts what the rewritten graphs call. Without a GPU, ATen takes Inductor's place."""
-    from rowforge.backend import bags
+    from rowforge.backend.gpu import bags
 
     torch.compiler.reset()
     counted, inductor, merge = Counter(), training.with_inductor, bags._merge
@@ -103,7 +103,7 @@ def test_an_id_out_of_range_raises_and_the_next_step_works(gpu, calls):
 
 
 def test_sibling_linears_are_merged_and_padded(gpu, calls, monkeypatch):
-    from rowforge.backend import functions
+    from rowforge.backend.gpu import functions
 
     monkeypatch.setattr(functions, "LARGE_WEIGHT", 800)
 
@@ -155,7 +155,7 @@ def test_nothing_is_moved_across_no_grad_or_a_write(gpu, calls):
 
 @pytest.mark.parametrize(("batch", "rows", "columns", "width"), [(0, 8, 8, 8), (3, 8, 24, 8), (5, 136, 200, 128)])
 def test_summed_products(gpu, monkeypatch, batch, rows, columns, width):
-    from rowforge.backend import kernels
+    from rowforge.backend.gpu import kernels
 
     monkeypatch.setattr(kernels, "_PROGRAMS", 3)
     left, right = (gpu.put(torch.randn(batch, n, width).to(gpu.half)) for n in (rows, columns))
@@ -165,7 +165,7 @@ def test_summed_products(gpu, monkeypatch, batch, rows, columns, width):
 
 @pytest.mark.parametrize(("rows", "count", "width"), [(0, 3, 5), (1, 1, 1), (9, 12, 2100), (300, 2, 70)])
 def test_segment_sums(gpu, rows, count, width):
-    from rowforge.backend import kernels
+    from rowforge.backend.gpu import kernels
 
     x, ids = gpu.put((torch.randn(rows, width), torch.randint(count, (rows,))))
     expected = x.new_zeros(count, width).index_add(0, ids, x)
@@ -178,7 +178,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from rowforge.backend import bags, kernels
+from rowforge.backend.gpu import bags, kernels
 from rowforge.gpu import launch
 
 hopper = GPUTarget("cuda", 90, 32)

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from rowforge.backend.dynamo import Compiled, Piece, changes, example
-from rowforge.backend.inference import Options, Traced
+from rowforge.backend.cut import Compiled, Piece
+from rowforge.backend.dynamo import changes, example
+from rowforge.backend.inference import Inference, Options
 from rowforge.backend.training import for_training
 from rowforge.torch_compat import leaves_grad_mode_changed
 
@@ -22,4 +23,4 @@ def backend(
     results = map(example, [*module.graph.output_node().all_input_nodes, *filter(changes, taken)])
     if any(isinstance(result, Tensor) and result.grad_fn is not None for result in results):
         return for_training(piece, chosen)
-    return Traced(piece, chosen).compiled()
+    return Inference.of(piece, chosen).compiled()

@@ -2,7 +2,8 @@
 
 from torch import Tensor, fx, nn
 
-from rowforge.backend.dynamo import Cut, Piece, ancestors, changes, example, is_free, needs_gradient
+from rowforge.backend.cut import Cut, Piece
+from rowforge.backend.dynamo import ancestors, changes, example, is_free, needs_gradient
 from rowforge.torch_compat import tensors_of
 
 

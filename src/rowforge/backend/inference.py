@@ -2,13 +2,14 @@
 
 import math
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from rowforge.backend.dynamo import Compiled, Piece
+from rowforge.backend.cut import Compiled, Piece
 from rowforge.capture.normalize import Parameter, normalize, refuse_changing_weights
 from rowforge.core.errors import BadInput, Overlap
 from rowforge.core.graph import is_static, mutates, sizes, value
@@ -38,42 +39,41 @@ class Options:
         return cls(**options)
 
 
-class Traced:
-    """In `training`, a weight that requires a gradient is never frozen, even where it is read under `no_grad`."""
+class Inference:
+    """Its `graph` is normalized, and can be looked at before it is `compiled`."""
 
-    def __init__(self, piece: Piece, options: Options, *, training: bool = False) -> None:
-        self._module, self._options, self._parameters = piece.module, options, []
+    def __init__(self, module: fx.GraphModule, parameters: Sequence[Parameter], options: Options) -> None:
+        self._module, self._parameters, self._options = module, parameters, options
+        self.graph, self._constants = normalize(module, parameters, "constant.")
+
+    @classmethod
+    def of(cls, piece: Piece, options: Options, *, training: bool = False) -> "Inference":
+        """In `training`, a weight that requires a gradient is never frozen, even where it is read under `no_grad`."""
+        parameters = []
         for node, given in zip(piece.module.graph.find_nodes(op="placeholder"), piece.inputs, strict=True):
             (fake,) = [given] if getattr(given, "fake_mode", None) is backend_fake_mode() else dynamo_fakes([given])
             is_weight = is_module_state(node) and not (training and options.freeze and fake.requires_grad)
             role, name = ("weight", node.name) if is_weight else ("argument", dynamo_name(node))
-            self._parameters.append(Parameter(role, name, fake))
-        self.graph, self._constants = normalize(piece.module, self._parameters, "constant.")
+            parameters.append(Parameter(role, name, fake))
+        return cls(piece.module, parameters, options)
 
     def compiled(self) -> Compiled:
-        return compile_graph(self._module, self.graph, self._constants, self._parameters, self._options)
+        module, graph, compiler = self._module, self.graph, Compiler(threads=self._options.threads)
+        weights = {p.name: index for index, p in enumerate(self._parameters) if p.role == "weight"}
+        inputs = [index for index, p in enumerate(self._parameters) if p.role == "argument"]
+        if self._options.freeze:
+            refuse_changing_weights(graph)
+            run = _frozen(Executable(compiler.stage(optimize(simplify(graph)))), self._constants, weights, inputs)
+        else:
+            run = _live(optimize(simplify(graph), live=True), compiler, self._constants, weights, inputs)
 
+        def run_or_defer(*args: Any) -> Any:
+            try:
+                return run(*args)
+            except Overlap:
+                return module.forward(*args)
 
-def compile_graph(
-    module: fx.GraphModule, graph: fx.Graph, constants: dict[str, Any], parameters: list[Parameter], options: Options
-) -> Compiled:
-    """`graph` and `constants` are what `normalize` made of the module and its parameters."""
-    weights = {p.name: index for index, p in enumerate(parameters) if p.role == "weight"}
-    inputs = [index for index, p in enumerate(parameters) if p.role == "argument"]
-    compiler = Compiler(threads=options.threads)
-    if options.freeze:
-        refuse_changing_weights(graph)
-        run = _frozen(Executable(compiler.stage(optimize(simplify(graph)))), constants, weights, inputs)
-    else:
-        run = _live(optimize(simplify(graph), live=True), compiler, constants, weights, inputs)
-
-    def run_or_defer(*args: Any) -> Any:
-        try:
-            return run(*args)
-        except Overlap:
-            return module.forward(*args)
-
-    return run_or_defer if any(map(mutates, graph.nodes)) else run
+        return run_or_defer if any(map(mutates, graph.nodes)) else run
 
 
 def _has_tall_product_on_gpu(graph: fx.Graph) -> bool:

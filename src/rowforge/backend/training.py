@@ -4,10 +4,11 @@ import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch import fx
 
-from rowforge.backend import rows
-from rowforge.backend.dynamo import Compiled, Cut, Piece, ancestors, changes, example, is_plain
+from rowforge.backend import cpu
+from rowforge.backend.cut import Compiled, Cut, Piece
+from rowforge.backend.dynamo import ancestors, changes, example, is_plain
 from rowforge.backend.frozen import cut_frozen
-from rowforge.backend.inference import Options, Traced
+from rowforge.backend.inference import Inference, Options
 from rowforge.backend.lookups import can_go_first, is_sparse
 from rowforge.core.graph import copy, is_random, mutates
 from rowforge.devices import gpu_among
@@ -33,13 +34,13 @@ def for_training(piece: Piece, options: Options) -> Compiled:
     if any(map(is_sparse, piece.module.graph.nodes)):
         run = _in_pytorch(piece)
     elif gpu:
-        from rowforge.backend.rewrites import rewrite  # Imports Triton.
+        from rowforge.backend.gpu.rewrites import rewrite  # Imports Triton.
 
         if plain:
             rewrite(piece.module)
         run = with_inductor(piece.module, piece.inputs)
     else:
-        run = rows.with_backward(piece, options) if plain else _in_pytorch(piece)
+        run = cpu.with_backward(piece, options) if plain else _in_pytorch(piece)
     whole = run
     for cut, first in reversed(ahead):
         whole = cut.joined(first, whole)
@@ -63,9 +64,9 @@ def _in_pytorch(piece: Piece) -> Compiled:
 def _frozen_part(piece: Piece, options: Options) -> tuple[Cut, Compiled] | None:
     if not (cut := cut_frozen(piece)):
         return None
-    traced = Traced(cut.first, options, training=True)
+    frozen = Inference.of(cut.first, options, training=True)
     # Updates of running statistics, and random draws, have to keep their order.
-    return None if any(mutates(x) or is_random(x) for x in traced.graph.nodes) else (cut, traced.compiled())
+    return None if any(mutates(x) or is_random(x) for x in frozen.graph.nodes) else (cut, frozen.compiled())
 
 
 def _lookups(piece: Piece, gpu: torch.device | None) -> Cut | None:
@@ -73,7 +74,7 @@ def _lookups(piece: Piece, gpu: torch.device | None) -> Cut | None:
     piece = Piece(fx.GraphModule({}, copy(piece.module.graph)), piece.inputs)
     early = [node for node in piece.module.graph.nodes if is_sparse(node) and can_go_first(node)]
     if gpu:
-        from rowforge.backend.bags import merge_bags  # Imports Triton.
+        from rowforge.backend.gpu.bags import merge_bags  # Imports Triton.
 
         early += merge_bags(piece.module.graph)
     return Cut(piece, ancestors(early)) if early else None

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.autograd.function import Function, once_differentiable
 
-from rowforge.backend.dynamo import Compiled, Piece, example, shape, stand_in, trained
-from rowforge.backend.inference import Options, Traced
+from rowforge.backend.cut import Compiled, Piece, stand_in
+from rowforge.backend.dynamo import example, shape, trained
+from rowforge.backend.inference import Inference, Options
 from rowforge.backend.lookups import can_go_first, lookup_arguments
 from rowforge.core.graph import is_static
 from rowforge.gpu.indices import power_of_two
@@ -83,7 +84,9 @@ def _pooling(bags: list[Bag], operands: list[fx.Node]) -> Compiled:
     calls = [{name: given for name, given in bag.items() if name != "norm_type"} for bag in bags]
     results = [graph.call_function(F.embedding_bag, (), fx.map_arg(call, copies.__getitem__)) for call in calls]
     graph.output((graph.call_function(torch.cat, (results, 1)),))
-    return Traced(Piece(fx.GraphModule({}, graph), [stand_in(example(x)) for x in operands]), Options()).compiled()
+    return Inference.of(
+        Piece(fx.GraphModule({}, graph), [stand_in(example(x)) for x in operands]), Options()
+    ).compiled()
 
 
 class _Spread:

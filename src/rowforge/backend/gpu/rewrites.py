@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from rowforge.backend import functions
 from rowforge.backend.dynamo import changes, example, is_free, shape, trained
+from rowforge.backend.gpu import functions
 from rowforge.core.graph import family, is_static, size
 from rowforge.gpu.formulas import FLOATS, HALVES
 from rowforge.torch_compat import is_module_state

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from rowforge.backend import kernels
+from rowforge.backend.gpu import kernels
 
 ALIGNED = 8  # Values in 16 bytes.
 LARGE_WEIGHT = 1 << 21  # Below this, widening a gradient costs less than a call from Python.
