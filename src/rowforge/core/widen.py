@@ -134,8 +134,19 @@ def _draw(func: OpOverload, args: Any, kwargs: Any) -> Tensor:
 
 
 def _only_rows_used(bag: dict[str, Any]) -> tuple[Any, ...]:
-    ids, padding = bag["indices"], bag.get("padding_idx")
-    if ids.numel() < len(bag["weight"]) and padding in (None, -1):
-        bag["weight"] = bag["weight"].index_select(0, ids.flatten())
-        bag["indices"] = torch.arange(ids.numel(), dtype=ids.dtype, device=ids.device).view_as(ids)
+    padding = None if bag.get("padding_idx") == -1 else bag.get("padding_idx")
+    if bag["indices"].numel() < len(bag["weight"]) and (padding or 0) >= 0:
+        bag["weight"], bag["indices"], padding = rows_used(bag["weight"], bag["indices"], padding, once=False)
+        bag |= {} if padding is None else {"padding_idx": padding}
     return tuple(bag.values())
+
+
+def rows_used(table: Tensor, ids: Tensor, padding: int | None, *, once: bool) -> tuple[Tensor, Tensor, int | None]:
+    """The same lookup in a table of only those rows. Taking each `once` costs a sort, which pays if ids repeat."""
+    used = ids.flatten() if padding is None else torch.cat([ids.flatten(), ids.new_tensor([padding])])
+    if once or padding is not None:
+        used, places = used.unique(return_inverse=True)
+    else:
+        places = torch.arange(len(used), device=ids.device)
+    rows = table.index_select(0, used.clamp(0, len(table) - 1))  # Ids that no bag holds may be another table's.
+    return rows, places[: ids.numel()].view_as(ids).to(ids.dtype), None if padding is None else int(places[-1])

@@ -14,6 +14,7 @@ from rowforge.core import ops
 from rowforge.core.accuracy import run_apart
 from rowforge.core.errors import BadInput
 from rowforge.core.graph import arguments, copy, family, inputs, prune, value
+from rowforge.core.widen import rows_used
 from rowforge.rewrites.precision import DTYPES, Choice, narrowed, products, scales_of
 from rowforge.rewrites.rule import replace
 from rowforge.runtime.cpus import gains_from_seven_bits
@@ -171,10 +172,8 @@ def _narrow_rows(table: Tensor, ids: Tensor, *_: Any) -> Tensor:
 
 def _bag_of_narrow_rows(table: Tensor, ids: Tensor, offsets: Any, weights: Any, *options: Any) -> Tensor:
     mode, padding, closed = options
-    used, places = ids.unique(return_inverse=True)
-    padding = None if padding is None else next(iter((used == padding).nonzero().flatten().tolist()), None)
-    rows = _narrow_rows(table, used.clamp(0, len(table) - 1))  # Ids that no bag holds may be another table's.
-    return ops.bag(rows, places.to(ids.dtype), offsets, weights, mode, padding, closed)
+    rows, ids, padding = rows_used(table, ids, padding, once=True)
+    return ops.bag(rows.float(), ids, offsets, weights, mode, padding, closed)
 
 
 def _lines(batches: Sequence[Tensor]) -> Tensor:
