@@ -1,5 +1,6 @@
 """Writes files so that a reader, a kill or a full disk never meets half of one."""
 
+import errno
 import fcntl
 import glob
 import os
@@ -17,6 +18,8 @@ def replacing(path: Path) -> Iterator[Path]:
     It lies in a hidden folder beside `path`. If a kill leaves that behind, the next write to `path` removes it.
     """
     path = path.resolve()
+    if path.exists() and not (path.is_file() or path.is_dir()):  # A pipe or a device would be replaced, not written to.
+        raise OSError(errno.EINVAL, "it isn't an ordinary file", str(path))
     prefix = f".{path.name[:48]}."
     for held in path.parent.glob(f"{glob.escape(prefix)}*.partial/held"):
         with suppress(OSError), held.open("rb+") as lock:
