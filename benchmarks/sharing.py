@@ -14,7 +14,7 @@ import torch
 import rowforge
 from rowforge.core.accuracy import Reference
 from rowforge.tools.bench.contenders import use_inductor
-from rowforge.tools.machine import keep_freed_memory
+from rowforge.tools.footprint import keep_freed_memory
 from rowforge.tools.timing import Callers, Timing, synchronized
 
 MODELS = ["deepfm", "wide_and_deep", "dcn_v2", "dcn_v2_full_rank", "fibinet", "din", "bst", "mmoe", "ple"]

@@ -22,7 +22,7 @@ import torch
 from gradients import GradientReference, differentiate, widened
 
 from rowforge.models import dcn, dlrm, shape_tokenizer, wukong
-from rowforge.tools.bench.process import Failed, Remote
+from rowforge.tools.process import Failed, Remote
 from rowforge.torch_compat import tensors_of, tree_map_only, with_inductor
 
 SAMPLED = 1 << 16  # Values of each gradient that are checked.

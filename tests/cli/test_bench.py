@@ -11,10 +11,10 @@ SMALL = ("dlrm", "--preset", "small", *QUICK)
 # Nothing here is timed for its own sake, so the rotation and the probe of the machine can be small.
 SETUP = """
 import os, sys, time, torch
-from rowforge.tools import timing
+from rowforge.tools import workload
 from rowforge.tools.bench import peak
 from rowforge.tools.bench.contenders import CONTENDERS, PEERS, Contender, Runner
-timing._MOST_DRAWS, peak._PAST_CACHES, peak._TRIALS = 20, 2**20, 1
+workload._MOST_DRAWS, peak._PAST_CACHES, peak._TRIALS = 20, 2**20, 1
 """
 
 

@@ -4,7 +4,7 @@ from commands import Page, answer, dump, in_new_process
 def test_saved_results_make_a_page_and_can_be_compared(tmp_path):
     (source := tmp_path / "<b>.txt").write_text(dump())
     brief = "--contenders", "rowforge,eager", "--rounds", 2, "--seconds", 0, "--threads", 1, "--reuse-caches"
-    setup = "from rowforge.tools import timing; timing._MOST_DRAWS = 4"
+    setup = "from rowforge.tools import workload; workload._MOST_DRAWS = 4"
     done = in_new_process("bench", source, *brief, "--html", tmp_path / "page.html", "--json", setup=setup)
     assert done.returncode == 0, done.stderr
     page = Page(tmp_path / "page.html")

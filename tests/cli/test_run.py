@@ -4,13 +4,13 @@ from suspects import DUMP
 
 import rowforge.api
 from rowforge.core.errors import CheckFailed
-from rowforge.tools import run, timing
+from rowforge.tools import timing, workload
 
 
 @pytest.fixture(autouse=True)
 def short_turns(monkeypatch):
-    monkeypatch.setattr(run, "_TURN_S", 0)
-    monkeypatch.setattr(timing, "_MOST_DRAWS", 16)
+    monkeypatch.setattr(timing, "_TURN_S", 0)
+    monkeypatch.setattr(workload, "_MOST_DRAWS", 16)
 
 
 def test_a_built_in_model_passes_with_no_fallback():
@@ -70,7 +70,7 @@ def test_a_compile_that_fails_its_own_check_still_gives_json(monkeypatch):
 
 
 def test_a_slow_model_is_timed_on_one_call(monkeypatch):
-    monkeypatch.setattr(run, "_PATIENCE_S", 0)
+    monkeypatch.setattr(timing, "_PATIENCE_S", 0)
     assert answer("run", "-", stdin=dump())["calls"] == {"rowforge": 1, "eager": 1}
 
 

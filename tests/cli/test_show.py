@@ -2,7 +2,7 @@ import pytest
 from commands import Page, answer, dump, invoke, refusal
 
 from rowforge.models import MODELS
-from rowforge.tools import profile, timing
+from rowforge.tools import profile, workload
 from rowforge.tools.bench import peak
 
 
@@ -61,7 +61,7 @@ def brief_profiles(monkeypatch):
     monkeypatch.setattr(profile, "_SECONDS", 0.02)
     monkeypatch.setattr(peak, "_PAST_CACHES", 2**22)
     monkeypatch.setattr(peak, "_TRIALS", 1)
-    monkeypatch.setattr(timing, "_MOST_DRAWS", 4)
+    monkeypatch.setattr(workload, "_MOST_DRAWS", 4)
 
 
 def test_a_profile_adds_up_and_has_a_floor_for_products_and_lookups(brief_profiles):

@@ -3,7 +3,8 @@ import threading
 import pytest
 import torch
 
-from rowforge.tools.timing import Callers, Timing, Turn, checked_part, rotation
+from rowforge.tools.timing import Callers, Timing, Turn
+from rowforge.tools.workload import checked_part, rotation
 
 
 def test_small_inputs_rotate_through_more_draws_than_large_ones():

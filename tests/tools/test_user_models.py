@@ -2,6 +2,7 @@ import sys
 
 import pytest
 import torch
+from commands import answer, refusal
 
 from rowforge.core.errors import BadInput
 from rowforge.tools.sources import Source
@@ -25,6 +26,20 @@ def mismatched():
 
 def broken():
     return 1 / 0
+
+class Fixed(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x.view(8, 64))
+
+def fixed():
+    return Fixed(64, 32), lambda rows: (torch.randn(rows, 64),)
+
+class Branching(torch.nn.Module):
+    def forward(self, x):
+        return x + 1 if x.sum() > 0 else x
+
+def branching():
+    return Branching(), lambda rows: (torch.randn(rows, 4),)
 """
 
 
@@ -57,3 +72,13 @@ def test_a_function_gives_a_model_and_seeded_inputs(file, capsys):
 def test_a_fault_in_it_is_named(file, function, message):
     with pytest.raises(BadInput, match=message):
         Source(f"{file}:{function}").load()
+
+
+def test_int8_is_calibrated_at_the_batch_size_that_is_asked_for(file):
+    shown = answer("show", f"{file}:fixed", "--batch", 8, "--plan", "--precision", "int8")
+    assert "int8" in shown["plan"]["text"]
+
+
+def test_a_model_that_is_no_single_graph_is_refused_for_any_back_end(file, monkeypatch):
+    monkeypatch.setattr("rowforge.tools.workload._MOST_DRAWS", 2)
+    assert "depends on the values in a tensor" in refusal("run", f"{file}:branching", "--backend", "eager")

@@ -51,7 +51,7 @@ def minify(
 
         suspect = Backend(backend, Options(precision, threads, strict))
         with within_memory():
-            case, _, suspect = prepare(chosen, chosen.load(), suspect)
+            case, _, suspect = prepare(chosen.load(), suspect)
             with trying(suspect, timeout, partial(messages.print, soft_wrap=True)) as trials:
                 result = shrink(case, trials, out)
     if json:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,9 +22,9 @@ from rowforge.readers.values import Slot
 @dataclass(frozen=True)
 class Options:
     given: Given
-    batch: int | None = None
-    device: torch.device | None = None
-    batch_axes: Mapping[str, int] = field(default_factory=dict)
+    batch: int | None
+    device: torch.device | None
+    batch_axes: Mapping[str, int]
 
     @classmethod
     def of(

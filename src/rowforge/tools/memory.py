@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from rowforge.core.errors import BadInput
-from rowforge.tools.machine import available_bytes, mapped_bytes
+from rowforge.tools.footprint import available_bytes, mapped_bytes
 from rowforge.tools.words import size
 
 _ADVICE = "Pass a smaller --batch, or --preset small for a built-in model."

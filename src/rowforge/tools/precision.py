@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import rowforge
-from rowforge.core.accuracy import Reference
-from rowforge.tools.sources import Inputs, Workload
+from rowforge.core.accuracy import Inputs, Reference
+from rowforge.tools.workload import Workload
 
 _CALIBRATION_ROWS = 8192
 _CALIBRATION_BATCHES = 4, 256  # The fewest and the most.
@@ -37,15 +37,15 @@ class Task:
     calibration: Sequence[Inputs] = ()
 
     @classmethod
-    def of(cls, workload: Workload, precision: str, batch: int | None = None) -> "Task":
+    def of(cls, workload: Workload, precision: str) -> "Task":
         """On a GPU, bf16 and fp8 put the model under autocast, so bf16 is held to eager's own error there."""
         if workload.device.type == "cuda" and precision in ("bf16", "fp8"):
             return cls(Autocast(workload.model, workload.device), "exact" if precision == "bf16" else precision)
         if precision != "int8":
             return cls(workload.model, precision)
         fewest, most = _CALIBRATION_BATCHES
-        count = min(most, max(fewest, _CALIBRATION_ROWS // (batch or workload.batch or _CALIBRATION_ROWS)))
-        return cls(workload.model, precision, [workload.draw(batch, _CALIBRATION_SEED + at) for at in range(count)])
+        count = min(most, max(fewest, _CALIBRATION_ROWS // (workload.batch or _CALIBRATION_ROWS)))
+        return cls(workload.model, precision, [workload.inputs(_CALIBRATION_SEED + at) for at in range(count)])
 
     def compile(self, inputs: Inputs, **options: Any) -> Any:
         options |= {"calibration": self.calibration} if self.calibration else {}

@@ -5,7 +5,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
@@ -72,7 +72,7 @@ class _Clock:
     kernel: Any
     cycles: torch.Tensor  # Of each step, from all threads.
     seconds: float = 0.0
-    frames: list[bytes] = field(default_factory=list)
+    frame: bytes = b""  # Of the last call.
 
     def region(self, number: int, calls: int, floors: "_Floors") -> Region:
         ms, shares = 1e3 * self.seconds / calls, (self.cycles / self.cycles.sum().clamp(min=1)).tolist()
@@ -86,7 +86,7 @@ class _Clock:
 
     def _extents(self) -> tuple[int, dict[Buffer, int]]:
         """The rows of a call, and the length of each stream of ids in it."""
-        words = [word for (word,) in struct.iter_unpack("q", self.frames[-1])]
+        words = [word for (word,) in struct.iter_unpack("q", self.frame)]
         at, lengths = len(driver.FRAME), {}
         for buffer in (x for x in self.kernel.program.operands if not x.fixed):
             at += 3 if buffer.measured else 1
@@ -105,7 +105,7 @@ def _clocked(kernel: Any) -> Iterator[_Clock]:
         start = perf_counter()
         timed(fixed + counters, frame)
         clock.seconds += perf_counter() - start
-        clock.frames[:] = [frame]
+        clock.frame = frame
 
     kernel.function = function
     try:

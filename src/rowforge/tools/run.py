@@ -1,22 +1,19 @@
 """Compiles a source with rowforge, checks it against PyTorch, and times both."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
 
-from rowforge.core.accuracy import run_apart
+from rowforge.core.accuracy import Inputs, run_apart
 from rowforge.core.errors import BadInput, CheckFailed
 from rowforge.tools.precision import Task
-from rowforge.tools.sources import Inputs, Source, Workload
-from rowforge.tools.timing import Callers, Timing, Turn, checked_part, rotation, synchronized
-
-_ROUNDS, _TURN_S = 5, 0.15
-_PATIENCE_S = 5.0  # No round starts after this, so a slow model is timed on one call.
+from rowforge.tools.sources import Source
+from rowforge.tools.timing import Timing, alternate
+from rowforge.tools.workload import Workload, checked_part, rotation
 
 
 @dataclass(frozen=True)
@@ -24,6 +21,11 @@ class Options:
     precision: str = "exact"
     threads: int | None = None
     strict: bool = False
+
+    def compile(self, task: Task, inputs: Inputs) -> Any:
+        if self.threads:
+            torch.set_num_threads(self.threads)  # Eager gets as many.
+        return task.compile(inputs, threads=self.threads, strict=self.strict)
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Outcome:
 
     @classmethod
     def of(cls, source: Source, workload: Workload, options: Options, backend: str = "rowforge") -> "Outcome":
-        setting = source.batch or workload.batch, str(workload.device), options.threads or torch.get_num_threads()
+        setting = workload.batch, str(workload.device), options.threads or torch.get_num_threads()
         untimed: dict[str, float | None] = {timed_as(backend): None, "eager": None}
         return cls(source.name, backend, *setting, options.precision, [*workload.notes], untimed)
 
@@ -72,23 +74,13 @@ def running_eagerly() -> Iterator[None]:
         raise BadInput(f"Eager PyTorch fails on these inputs, so there is nothing to check: {error}") from error
 
 
-def compile_workload(workload: Workload, inputs: Inputs, options: Options) -> Any:
-    return _compile(Task.of(workload, options.precision), inputs, options)
-
-
-def _compile(task: Task, inputs: Inputs, options: Options) -> Any:
-    if options.threads:
-        torch.set_num_threads(options.threads)  # Eager gets as many.
-    return task.compile(inputs, threads=options.threads, strict=options.strict)
-
-
 def run(source: Source, workload: Workload, options: Options, progress: Callable[[str], None]) -> Outcome:
-    task, inputs = Task.of(workload, options.precision, source.batch), rotation(partial(workload.draw, source.batch))
+    task, inputs = Task.of(workload, options.precision), rotation(workload.inputs)
     outcome = Outcome.of(source, workload, options)
     progress("Compiling")
     start = perf_counter()
     try:
-        fast = _compile(task, inputs[0], options)
+        fast = options.compile(task, inputs[0])
     except CheckFailed as failure:
         return replace(outcome, reason=str(failure))
     except Exception:
@@ -110,15 +102,3 @@ def run(source: Source, workload: Workload, options: Options, progress: Callable
         compile_s=compile_s,
         fallback_ops=list(plan.fallback_ops),
     )
-
-
-def alternate(calls: dict[str, Any], inputs: Sequence[Inputs], device: torch.device) -> dict[str, Timing]:
-    """The check has warmed both up."""
-    caller, deadline = Callers(), perf_counter() + _PATIENCE_S
-    turns: dict[str, list[Turn]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
-        for name, call in calls.items():
-            turns[name].append(caller.turn(synchronized(call, device), inputs, _TURN_S))
-        if perf_counter() > deadline:
-            break
-    return {name: Timing.of(taken) for name, taken in turns.items()}

@@ -1,41 +1,24 @@
 """What a command works on: a dump, a built-in model or the user's own, as a model and a supply of inputs."""
 
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from rowforge.capture.variants import capturing
 from rowforge.core.accuracy import Inputs
 from rowforge.core.errors import BadInput
 from rowforge.models import MODELS
-from rowforge.readers import Graph, Operand, read
+from rowforge.readers import Graph, devices, read
 from rowforge.tools.archives import READERS, read_archive
+from rowforge.tools.exporting import sketch
 from rowforge.tools.memory import require_memory
 from rowforge.tools.user_models import USUAL_BATCH, UserModel, is_user_model
-from rowforge.torch_compat import FakeTensorMode, quiet_export, tensors_of, tree_map_only
-
-
-def bytes_of(tree: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_of(tree))
-
-
-@dataclass(frozen=True)
-class Workload:
-    model: nn.Module
-    device: torch.device
-    draw: Callable[[int | None, int], Inputs]  # From a batch size, None for the source's own, and a seed.
-    batch: int | None
-    notes: tuple[str, ...] = ()
-
-    @property
-    def weight_bytes(self) -> int:
-        return bytes_of([*self.model.parameters(), *self.model.buffers()])
+from rowforge.tools.workload import Workload, bytes_of
+from rowforge.torch_compat import FakeTensorMode, tree_map_only
 
 
 @dataclass(frozen=True)
@@ -88,14 +71,14 @@ class Source:
         """The graphs by number: all of them, or the one asked for. Only a Python function allocates its weights."""
         if self.is_module:
             return {1: self._sketch()}
-        sizes, axes = dict(self.sizes) or None, dict(self.batch_axes) or None
         if Path(self.name).suffix.lower() not in READERS:
-            found = read(self.name, self.batch, self.device, sizes=sizes, weights=self.weights, batch_axes=axes)
+            found = read(
+                self.name, self.batch, self.device, sizes=self.sizes, weights=self.weights, batch_axes=self.batch_axes
+            )
         elif self.weights:
             raise BadInput(f"--weights applies to dumps, and {self.name} has its own.")
         else:
-            device = _parse_device(self.device) if self.device else None
-            found = read_archive(Path(self.name), self.batch, device, sizes, axes)
+            found = read_archive(Path(self.name), self.batch, self.device, self.sizes, self.batch_axes)
         if self.graph is None:
             return dict(enumerate(found, 1))
         if not 1 <= self.graph <= len(found):
@@ -106,7 +89,7 @@ class Source:
     def load(self) -> Workload:
         """The graph asked for, or the first."""
         if is_user_model(self.name):
-            return self._users(_parse_device(self.device or "cpu"))
+            return self._users(devices.named(self.device or "cpu"))
         graph, *others = self.graphs().values()
         choice = [f"This is graph 1 of {1 + len(others)}. Pass --graph for another."] if others else []
         return self.bind(graph, *choice)
@@ -134,8 +117,9 @@ class Source:
         _require_device(device)
         user = _user_model(self.name)
         user.model.to(device)
-        user.try_on(self._draw(device, self.batch, 0))
-        return Workload(user.model, device, partial(self._draw, device), self.batch or USUAL_BATCH)
+        workload = Workload(user.model, device, partial(self._draw, device), self.batch or USUAL_BATCH)
+        user.try_on(workload.inputs(0))
+        return workload
 
     def _draw(self, device: torch.device, batch: int | None, seed: int) -> Inputs:
         draw = partial(MODELS[self.name].example_inputs, self._config) if self.built_in else _user_model(self.name).draw
@@ -143,40 +127,23 @@ class Source:
         return inputs if device.type == "cpu" else tree_map_only(Tensor, lambda x: x.to(device), inputs)
 
     def _sketch(self) -> Graph:
-        """A model traced on shapes alone, so that it is sized and summarized as a dump is."""
-        device, cpu = _parse_device(self.device or "cpu"), torch.device("cpu")
+        """A built-in model is traced on shapes alone."""
+        device, cpu = devices.named(self.device or "cpu"), torch.device("cpu")
         batch = self.batch or (self._config.batch if self.built_in else USUAL_BATCH)
         if self.built_in:
             with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
                 model, inputs = MODELS[self.name].build(self._config), self._draw(cpu, batch, 0)
         else:
             model, inputs = self._users(cpu).model, self._draw(cpu, batch, 0)
-        with capturing(), quiet_export():
-            program = torch.export.export(model, inputs)
-        if any(program.graph_module.children()):  # Regions, such as autocast's, whose operators would go uncounted.
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Torch's, about its own code.
-                program = program.run_decompositions({})
-        taken = program.graph_signature.user_inputs
-        operands = [
-            Operand(node.name, "input" if node.name in taken else "weight", node.name in taken, node.meta["val"])
-            for node in program.graph.find_nodes(op="placeholder")
-        ]
-        return Graph(self.name, self._kind.removeprefix("a "), device, batch, operands, [], program.graph)
+        return sketch(model, inputs, self.name, self._kind.removeprefix("a "), device, batch)
 
 
 _user_model = lru_cache(1)(UserModel.load)
 
 
-def _parse_device(name: str) -> torch.device:
-    try:
-        return torch.device(name)
-    except RuntimeError:
-        raise BadInput(f"{name!r} is not a device. Pass --device cpu or --device cuda.") from None
-
-
 def _require_device(device: torch.device) -> None:
     if device.type not in ("cpu", "cuda"):
         raise BadInput(f"Nothing can be checked or timed on {device}. Pass --device cpu or --device cuda.")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    if not devices.is_here(device):
         found = f"only {torch.cuda.device_count()}" if torch.cuda.device_count() else "no"
         raise BadInput(f"{device} is needed, but PyTorch finds {found} GPU here. Pass --device cpu.")

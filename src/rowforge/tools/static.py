@@ -1,7 +1,7 @@
 """A graph at fixed sizes: the form in which the tools compare, draw and cut graphs."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -62,11 +62,6 @@ def operators(graph: fx.Graph) -> list[fx.Node]:
 def type_of(node: fx.Node) -> str:
     """Such as `f32[8, 16]`. Of several results, the first."""
     return ", ".join(annotations.describe(x.dtype, x.shape) for x in tensors_of(value(node))[:1])
-
-
-def in_order(graph: fx.Graph, nodes: Iterable[fx.Node]) -> list[fx.Node]:
-    wanted = set(nodes)
-    return [node for node in graph.nodes if node in wanted]
 
 
 def _call(graph: fx.Graph, node: Any, args: Any, kwargs: Any) -> Any:

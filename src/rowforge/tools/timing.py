@@ -11,30 +11,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from rowforge.tools.sources import Inputs, bytes_of
+from rowforge.core.accuracy import Inputs
 
 T = TypeVar("T")
 
-# An id takes 8 bytes and its table row 100 or more, so this many bytes of inputs reach far more than any cache holds.
-_ROTATION_BYTES = 2**26
-_MOST_DRAWS = 4096
-_DRAWING_S = 3.0
-_CHECKED_BYTES = 2**20
-
-
-def rotation(draw: Callable[[int], Inputs]) -> list[Inputs]:
-    """Inputs from seeds 0, 1, 2..., enough that the table rows of one have left the cache when it comes round again."""
-    deadline = perf_counter() + _DRAWING_S
-    drawn = [draw(seed) for seed in range(2)]
-    wanted = min(_MOST_DRAWS, _ROTATION_BYTES // max(1, bytes_of(drawn[0])))
-    while len(drawn) < wanted and perf_counter() < deadline:
-        drawn.append(draw(len(drawn)))
-    return drawn
-
-
-def checked_part(drawn: Sequence[Inputs]) -> list[Inputs]:
-    """Two sets of inputs, or up to 16 small ones: a few rows say little about an error."""
-    return list(drawn[: max(2, min(16, _CHECKED_BYTES // max(1, bytes_of(drawn[0]))))])
+_ROUNDS, _TURN_S = 5, 0.15
+_PATIENCE_S = 5.0  # No round starts after this, so a slow model is timed on one call.
 
 
 def synchronized(call: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
@@ -122,3 +104,15 @@ class Callers:
         each = self.together(calls)
         elapsed, cpu = perf_counter() - start, process_time() - cpu
         return Turn([latency for latencies in each for latency in latencies], elapsed, cpu)
+
+
+def alternate(calls: dict[str, Any], inputs: Sequence[Inputs], device: torch.device) -> dict[str, Timing]:
+    """The check has warmed both up."""
+    caller, deadline = Callers(), perf_counter() + _PATIENCE_S
+    turns: dict[str, list[Turn]] = {name: [] for name in calls}
+    for _ in range(_ROUNDS):
+        for name, call in calls.items():
+            turns[name].append(caller.turn(synchronized(call, device), inputs, _TURN_S))
+        if perf_counter() > deadline:
+            break
+    return {name: Timing.of(taken) for name, taken in turns.items()}

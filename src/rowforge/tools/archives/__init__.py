@@ -4,8 +4,6 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
-
 from rowforge.core.errors import BadInput
 from rowforge.readers import Graph
 from rowforge.readers.build import Options, build
@@ -17,15 +15,11 @@ READERS = {".pt2": exported.read, ".rowforge": saved.read}
 
 
 def read_archive(
-    path: Path,
-    batch: int | None,
-    device: torch.device | None,
-    sizes: Sizes | None,
-    batch_axes: Mapping[str, int] | None,
+    path: Path, batch: int | None, device: str | None, sizes: Sizes, axes: Mapping[str, int]
 ) -> list[Graph]:
     listing, weights = READERS[path.suffix.lower()](path)
     try:
         with warnings.catch_warnings(action="ignore"):
-            return [build(listing, str(path), Options(Given(sizes, weights), batch, device, batch_axes or {}))]
+            return [build(listing, str(path), Options.of(Given(sizes, weights), batch, device, axes))]
     except BadLine as error:
         raise BadInput(f"{path}, operator {error.line}: {error}") from None

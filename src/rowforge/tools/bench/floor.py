@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from rowforge.core.accuracy import Inputs
 from rowforge.tools.bench.cases import Case
 from rowforge.tools.bench.peak import GpuProbe, Probe
-from rowforge.tools.sources import Inputs, bytes_of
+from rowforge.tools.workload import bytes_of
 from rowforge.torch_compat import TorchDispatchMode, tensors_of
 
 aten = torch.ops.aten

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rowforge.core.accuracy import Inputs
 from rowforge.tools.precision import Task
-from rowforge.tools.sources import Inputs
 from rowforge.torch_compat import tensors_of, tree_flatten, tree_unflatten
 
 

@@ -19,15 +19,16 @@ from rowforge.runtime.cpus import usable_cpus
 from rowforge.tools.bench.cases import Case, Method
 from rowforge.tools.bench.contenders import CONTENDERS, PEERS
 from rowforge.tools.bench.floor import Floor, measure_floor
-from rowforge.tools.bench.process import Failed, Remote
 from rowforge.tools.bench.results import Entry, Result, compare, floor_multiples
 from rowforge.tools.bench.trial import Trial
 from rowforge.tools.bench.worker import Worker
-from rowforge.tools.machine import available_bytes, background_cores
+from rowforge.tools.footprint import available_bytes
+from rowforge.tools.machine import background_cores
 from rowforge.tools.memory import within_memory
-from rowforge.tools.sources import Workload
+from rowforge.tools.process import Failed, Remote
 from rowforge.tools.timing import Timing, Turn
 from rowforge.tools.words import size
+from rowforge.tools.workload import Workload
 from rowforge.torch_compat import import_tracer
 
 Progress = Callable[..., None]  # Takes words, as print does.

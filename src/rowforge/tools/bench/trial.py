@@ -1,18 +1,16 @@
 """What all the contenders of a case are given: one model, the same inputs, and one reference."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import torch
 
-from rowforge.core.accuracy import Reference
+from rowforge.core.accuracy import Inputs, Reference
 from rowforge.tools.bench.cases import Case
 from rowforge.tools.bench.floor import Work, count_work
 from rowforge.tools.memory import within_memory
 from rowforge.tools.precision import Task
-from rowforge.tools.sources import Inputs, Workload
-from rowforge.tools.timing import checked_part, rotation
+from rowforge.tools.workload import Workload, checked_part, rotation
 
 
 @dataclass(frozen=True)
@@ -36,9 +34,10 @@ class Trial:
     @classmethod
     def of(cls, case: Case, workload: Workload | None = None) -> "Trial":
         with within_memory():
-            workload, batch = workload or case.source.load(), case.source.batch
-            task, drawn = Task.of(workload, case.precision, batch), rotation(partial(workload.draw, batch))
+            workload = workload or case.source.load()
+            workload = replace(workload, batch=case.source.batch or workload.batch)
+            task, drawn = Task.of(workload, case.precision), rotation(workload.inputs)
             reference = task.reference(checked_part(drawn))
             _ = reference.exact  # Computed here, and not in every fork.
-            facts = Facts(batch or workload.batch, len(drawn), workload.notes, count_work(task.model, drawn[0]))
+            facts = Facts(workload.batch, len(drawn), workload.notes, count_work(task.model, drawn[0]))
         return cls(task, workload.device, drawn, reference, facts)

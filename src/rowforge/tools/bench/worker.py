@@ -16,10 +16,10 @@ from rowforge.core.errors import RowforgeError
 from rowforge.tools.bench.cases import Case
 from rowforge.tools.bench.jobs import Contender, Job
 from rowforge.tools.bench.trial import Facts, Trial
-from rowforge.tools.machine import PeakMemory, keep_freed_memory, resident_bytes
+from rowforge.tools.footprint import PeakMemory, keep_freed_memory, resident_bytes
 from rowforge.tools.precision import Autocast
-from rowforge.tools.sources import bytes_of
 from rowforge.tools.timing import Callers, Turn, synchronized
+from rowforge.tools.workload import bytes_of
 from rowforge.torch_compat import compiled_frames, tree_map, tree_map_only
 
 _CALLS_TO_SETTLE = 3  # Until CUDA graphs have been recorded.

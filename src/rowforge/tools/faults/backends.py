@@ -58,7 +58,7 @@ class Backend:
     def compile_model(self, model: fx.GraphModule, batches: Sequence[Inputs]) -> Compiled:
         task = Task(model, self.options.precision, batches if self.options.precision == "int8" else ())
         try:
-            return task.compile(batches[0], threads=self.options.threads, strict=self.options.strict)
+            return self.options.compile(task, batches[0])
         except CheckFailed as failure:
             if not callable(failure.compiled):
                 raise

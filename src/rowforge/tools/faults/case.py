@@ -1,7 +1,6 @@
 """What a back end is tried on: an ATen graph at fixed sizes, with values for its arguments."""
 
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,9 +12,10 @@ from torch import Tensor, fx, nn
 
 from rowforge.core.accuracy import Inputs
 from rowforge.core.errors import Unsupported
-from rowforge.core.graph import derived_from, is_tensor, mutates, outputs
+from rowforge.core.graph import copy, derived_from, is_tensor, mutates, outputs
 from rowforge.readers.nodes import maker
-from rowforge.tools.static import in_order, operators, placeholder, static, substitute
+from rowforge.tools.exporting import exported
+from rowforge.tools.static import operators, placeholder, static, substitute
 from rowforge.torch_compat import tree_leaves
 
 Values = dict[str, Tensor]  # By the name of a node. Cutting a graph keeps the names.
@@ -99,7 +99,7 @@ class Case:
         Unless `returned` says otherwise, the outputs are the values that the rest of the graph used.
         """
         inside = {node: None for node in self.graph.nodes if node.op == "call_function" and maker(node).name in kept}
-        read = in_order(self.graph, (x for node in inside for x in node.all_input_nodes if x not in inside))
+        read = sorted({x for node in inside for x in node.all_input_nodes if x not in inside})
         weights, batches = self._values_of([node for node in read if node.op != "placeholder"])
         graph = fx.Graph()
         copies = {node: placeholder(graph, node, (weights | batches[0])[node.name]) for node in read}
@@ -116,13 +116,9 @@ class Case:
 
     def returning(self, extra: Sequence[str]) -> "Case":
         """With these values as further outputs, after its own."""
-        graph = fx.Graph()
-        copies: dict[fx.Node, fx.Node] = {}
-        for node in self.graph.nodes:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-        added = []
-        for name in extra:
-            node = copies[self.nodes[name]]
+        graph, added = copy(self.graph), []
+        named = {node.name: node for node in graph.nodes}
+        for node in map(named.__getitem__, extra):
             with graph.inserting_after(node):  # As it is now, before anything writes to it.
                 added.append(graph.call_function(torch.ops.aten.clone.default, (node,)) if self.writes else node)
         graph.output_node().args = ((*outputs(graph), *added),)
@@ -169,8 +165,8 @@ def _as_read(model: Any) -> tuple[fx.Graph, dict[str, Any], list[str]]:
 
 
 def _exported(model: nn.Module, inputs: Inputs) -> tuple[fx.Graph, dict[str, Any], list[str]]:
-    with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):  # About torch's own code.
-        program = torch.export.export(model, inputs).run_decompositions({})
+    with torch.no_grad():
+        program = exported(model, inputs, functional=True)
     state, specs = program.state_dict | program.constants, program.graph_signature.input_specs
     for node in program.graph.nodes:
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from rowforge.tools.faults.backends import Backend
 from rowforge.tools.faults.case import Case
@@ -11,8 +10,8 @@ from rowforge.tools.faults.report import Finding
 from rowforge.tools.faults.trials import Failure, trying
 from rowforge.tools.precision import Task
 from rowforge.tools.run import Outcome, run
-from rowforge.tools.sources import Source, Workload
-from rowforge.tools.timing import checked_part, rotation
+from rowforge.tools.sources import Source
+from rowforge.tools.workload import Workload, checked_part, rotation
 
 _MOST_TIMED = 256  # Sets of inputs, which go to the other process in a file.
 _MOST_NOTES = 5
@@ -25,7 +24,7 @@ def check(source: Source, backend: Backend, timeout_s: float, progress: Callable
     if backend.is_ours and (outcome := run(source, workload, backend.options, progress)).passed:
         return outcome
     progress("Looking for the fault" if backend.is_ours else "Compiling")
-    case, timed, backend = prepare(source, workload, backend)
+    case, timed, backend = prepare(workload, backend)
     with trying(backend, timeout_s, progress) as trials:
         search = Search(trials)
         verdict, fault = search.check(case)
@@ -47,9 +46,9 @@ def check(source: Source, backend: Backend, timeout_s: float, progress: Callable
     return replace(outcome, passed=not search.blind, reason=search.blind, excuses=search.excuses)
 
 
-def prepare(source: Source, workload: Workload, backend: Backend) -> tuple[Case, Case, Backend]:
+def prepare(workload: Workload, backend: Backend) -> tuple[Case, Case, Backend]:
     """The case to check, the one to time, and the back end at the precision that they leave to it."""
-    task, inputs = Task.of(workload, backend.options.precision), rotation(partial(workload.draw, source.batch))
+    task, inputs = Task.of(workload, backend.options.precision), rotation(workload.inputs)
     timed = Case.of(task.model, inputs[:_MOST_TIMED], workload.device)
     checked = replace(timed, batches=timed.batches[: len(checked_part(inputs))])
     return checked, timed, replace(backend, options=replace(backend.options, precision=task.precision))

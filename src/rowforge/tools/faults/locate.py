@@ -12,7 +12,7 @@ from rowforge.tools.faults.backends import Backend
 from rowforge.tools.faults.case import Case
 from rowforge.tools.faults.inspection import Inspection, inspect
 from rowforge.tools.faults.trials import Failure, Trials
-from rowforge.tools.machine import available_bytes
+from rowforge.tools.footprint import available_bytes
 from rowforge.tools.run import running_eagerly
 from rowforge.tools.words import count
 

@@ -15,10 +15,10 @@ from typing import Any, Literal
 import torch
 
 from rowforge.core.errors import BadInput
-from rowforge.tools.bench.process import Crashed, Failed, Remote, TimedOut
 from rowforge.tools.faults.backends import Backend
 from rowforge.tools.faults.case import Case
 from rowforge.tools.faults.worker import Job, Raised, Worker
+from rowforge.tools.process import Crashed, Failed, Remote, TimedOut
 from rowforge.tools.run import timed_as
 from rowforge.tools.timing import Timing
 

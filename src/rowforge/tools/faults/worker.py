@@ -16,9 +16,8 @@ from rowforge.core.trees import map_leaves
 from rowforge.readers.listing import Ref
 from rowforge.tools.faults.backends import Backend
 from rowforge.tools.faults.case import Case
-from rowforge.tools.run import alternate
 from rowforge.tools.static import substitute
-from rowforge.tools.timing import Timing
+from rowforge.tools.timing import Timing, alternate
 from rowforge.torch_compat import tree_leaves
 
 _GRACE_S = 30

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rowforge.tools.bench.process import Failed, Remote
+from rowforge.tools.process import Failed, Remote
 
 
 class Spinner:
