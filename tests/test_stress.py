@@ -28,7 +28,7 @@ def passes(script, **environment):
 def test_memory_is_steady_under_calls_from_eight_threads():
     assert passes("""
 from concurrent.futures import ThreadPoolExecutor
-from rowforge.tools.machine import resident_bytes
+from rowforge.tools.footprint import resident_bytes
 
 def after(calls):
     assert all(pool.map(lambda _: all(map(is_right, range(calls // 8))), range(8)))
