@@ -1,4 +1,7 @@
 import csv
+from datetime import datetime
+from pathlib import Path
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -88,6 +91,22 @@ def test_blank_rows_are_not_dropped_silently(trained, tmp_path):
     (tmp_path / "in.csv").write_text(as_text([*ROWS[:3], [""] * 5, ROWS[3]]), encoding="utf-8")
     report = answer("score", trained[0], tmp_path / "in.csv", "--out", tmp_path / "out.csv")
     assert report["rows"] == 3 and report["notes"][0].startswith("Rows with nothing in any column")
+
+
+def test_what_spark_and_databases_write_is_kept(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kept = {"until": [datetime(9999, 12, 31)], "key": pa.array([UUID(int=5).bytes], pa.uuid()), "seen": [[1, None, 3]]}
+    table = pa.table(TABLE.slice(0, 1).to_pydict() | kept)
+    pq.write_table(table, tmp_path / "day:1.parquet", use_deprecated_int96_timestamps=True)
+    answer("score", trained[0], "day:1.parquet", "--out", "out.csv", "--keep", ",".join(kept))
+    assert read(Path("out.csv"))[1][:3] == ["9999-12-31 00:00:00.000000", str(UUID(int=5)), "1||3"]
+
+
+def test_a_page_that_fails_its_checksum_is_refused(trained, tmp_path):
+    path = tmp_path / "in.parquet"
+    pq.write_table(TABLE, path, compression="none", write_page_checksum=True, write_statistics=False)
+    path.write_bytes(path.read_bytes().replace(b"Comedy", b"Remedy"))
+    assert "checksum" in refusal("score", trained[0], path, "--out", tmp_path / "out.csv")
 
 
 def test_a_column_of_unseen_values_gets_a_note(trained, tmp_path):

@@ -1,5 +1,6 @@
 """`rowforge score`."""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -35,6 +36,8 @@ def score(
     require_extra("pyarrow", "tables")
     if ray:
         require_extra("ray", "ray")
+    # Arrow reads this once. Its own allocator keeps a second store of freed memory, which creeps up over a long run.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from rowforge.tools.score import run
     from rowforge.tools.train.options import CRITEO_NAMES
     from rowforge.tools.train.tables import Layout

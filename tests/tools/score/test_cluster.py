@@ -28,6 +28,12 @@ from rowforge.tools.score import cluster, parts
 folder, parts.PIECE_ROWS = Path(sys.argv[1]), 1000
 
 class Mortal(cluster.Worker):
+    def __init__(self, recipe):
+        with suppress(FileExistsError):
+            (folder / "killed while loading").touch(exist_ok=False)
+            os.kill(os.getpid(), signal.SIGKILL)
+        super().__init__(recipe)
+
     def __call__(self, parcel):
         if cluster._open(parcel).first == 2001 and not (folder / "killed").exists():
             import psutil  # Ray's own copy.

@@ -1,6 +1,7 @@
 import json
 import math
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import torch
@@ -50,6 +51,16 @@ def test_it_survives_json():
 @pytest.mark.parametrize("ids", [[12345678901, None], [12345678901.0, math.nan], ["12345678901.0", ""]])
 def test_an_id_is_the_same_in_every_type(ids):
     assert Encoding((Sparse("id", ("", "12345678901")),))(pa.record_batch({"id": ids}))[0].tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("span", [0, 3000, 2**40, 2**63 - 1])
+def test_integers_are_found_as_their_digits_are(span):
+    generator = np.random.default_rng(0)
+    values = generator.integers(-span, span + 1, 4000)
+    feature = Sparse("id", ("007", "", *map(str, values[:2000])) if span else ())
+    ids = pa.array([*values, 0, 7, None, -(2**63), 2**63 - 1], pa.int64())
+    typed, text = (feature.encode(Rows(pa.record_batch({"id": x}))) for x in (ids, ids.cast(pa.string())))
+    assert typed.equals(text) and (not span or 0 not in typed[:2000].to_pylist())
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import secrets
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -26,9 +27,13 @@ def on_ray(address: str, recipe: Recipe, pieces: Sequence[Piece]) -> Generator[R
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order = True
         context.target_max_block_size = 1 << 20  # So that a batch moves on as soon as it is made.
+        context.max_consecutive_actor_init_deaths = 3  # By default, one killed while it loads ends the run.
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         on_gpus = str(recipe.options.get("device")).startswith("cuda")
+        # Ray shows an actor its own GPU as the first, may show every GPU to one that claims none, and keeps the
+        # user's OMP_NUM_THREADS.
+        recipe = replace(recipe, options=recipe.options | {"device": "cuda" if on_gpus else "cpu", "threads": 1})
         if not (workers := int(ray.cluster_resources().get("GPU" if on_gpus else "CPU", 0))):
             raise Unsupported(f"The Ray cluster has no {'GPU' if on_gpus else 'CPU'} to score on.")
         parcels = ray.data.from_arrow([_parcel(piece) for piece in pieces])

@@ -11,10 +11,11 @@ import pyarrow.parquet
 
 from rowforge.core.errors import BadInput
 from rowforge.tools.train.rows import Rows
-from rowforge.tools.train.tables import Layout, Table
+from rowforge.tools.train.tables import BATCH_ROWS, Layout, Table
 
 SAMPLE_ROWS = 1 << 14
 PIECE_ROWS = 1 << 19  # Whole row groups make up about this many.
+BATCH_VALUES = 1 << 20
 
 
 def files_of(path: Path) -> list[Path]:
@@ -35,13 +36,17 @@ class Piece:
     groups: range | None = None
     first: int = 1
     rows: int | None = None  # Unknown for text.
+    batch_rows: int = BATCH_ROWS
 
     def __iter__(self) -> Iterator[Rows]:
-        return self.table.read(self.groups, self.first)
+        return self.table.read(self.groups, self.first, self.batch_rows)
 
 
-def pieces_of(path: Path, columns: Sequence[str], layout: Layout) -> list[Piece]:
-    """Opens every file, so that a missing column stops the run before it starts."""
+def pieces_of(path: Path, columns: Sequence[str], layout: Layout, split: bool) -> list[Piece]:
+    """Opens every file, so that a missing column stops the run before it starts.
+
+    `split` only for several readers: each piece parses the whole of its file's footer again.
+    """
     pieces = []
     for file in files_of(path):
         if path.is_dir() and file.is_file() and not file.stat().st_size:
@@ -50,13 +55,30 @@ def pieces_of(path: Path, columns: Sequence[str], layout: Layout) -> list[Piece]
         if table.header:
             pieces.append(Piece(table))
             continue
-        metadata, first, start, rows = pa.parquet.read_metadata(file), 1, 0, 0
+        metadata, first, start, rows = table.open_parquet().metadata, 1, 0, 0
+        batch_rows = _batch_rows(metadata, [table.names[at] for at in table.positions])
         for end in range(1, metadata.num_row_groups + 1):
             rows += metadata.row_group(end - 1).num_rows
-            if rows >= PIECE_ROWS or end == metadata.num_row_groups:
-                pieces.append(Piece(table, range(start, end), first, rows))
+            if (split and rows >= PIECE_ROWS) or end == metadata.num_row_groups:
+                pieces.append(Piece(table, range(start, end), first, rows, batch_rows))
                 first, start, rows = first + rows, end, 0
     return pieces
+
+
+def _batch_rows(metadata: pa.parquet.FileMetaData, names: list[str]) -> int:
+    """Fewer where rows are wide or hold long lists.
+
+    Allocators keep a varying multiple of what is in flight, so with large batches a long run reaches ever higher peaks.
+    """
+    if not metadata.num_row_groups:
+        return BATCH_ROWS
+    group = max(map(metadata.row_group, range(metadata.num_row_groups)), key=lambda group: group.num_rows)
+    prefixes = tuple(f"{name}." for name in names)
+    read = [x for x in map(group.column, range(group.num_columns)) if f"{x.path_in_schema}.".startswith(prefixes)]
+    # Text is looked up once a batch for each distinct value, which takes large batches to pay.
+    room = BATCH_VALUES * (4 if any(x.physical_type == "BYTE_ARRAY" for x in read) else 1)
+    rows = room * group.num_rows // max(sum(x.num_values for x in read), 1)
+    return 1 << max(rows, 256).bit_length() - 1
 
 
 def sample(batches: Iterable[Rows]) -> list[Rows]:

@@ -69,7 +69,7 @@ def score(job: Job, progress: Progress | None = None) -> Report:
     # A cluster's driver needs the columns' names, but may have no GPU.
     scorer = (replace(recipe, options={"device": "cpu"}) if job.ray else recipe).scorer()
     columns = list(dict.fromkeys([*scorer.columns, *recipe.keep]))
-    pieces = pieces_of(job.table.resolve() if job.ray else job.table, columns, job.layout)
+    pieces = pieces_of(job.table.resolve() if job.ray else job.table, columns, job.layout, split=bool(job.ray))
     counts = [piece.rows for piece in pieces]
     total = None if None in counts else sum(filter(None, counts))
     if calibrates and scorer.model.precision != "int8":

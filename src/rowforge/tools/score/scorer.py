@@ -19,7 +19,7 @@ from rowforge.tools.train.rows import Rows
 from rowforge.tools.train.tables import BATCH_ROWS, position
 from rowforge.torch_compat import tensors_of
 
-CALL_ROWS = 1 << 14  # With more, what passes between native calls is too large for the allocator to reuse.
+CALL_ROWS = 1 << 13  # With more, what passes between native calls is too large for the allocator to reuse.
 
 
 class Scorer:

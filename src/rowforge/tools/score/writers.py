@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
 from rowforge.core.errors import BadInput
-from rowforge.tools.train.rows import LISTS
+from rowforge.tools.train.rows import LISTS, members, spelled
 
 DELIMITERS = {".csv": ",", ".tsv": "\t", ".parquet": None}
 _COMPRESSED = (".gz", ".bz2", ".zst")
@@ -46,7 +47,7 @@ def _write_parquet(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBat
                         "Parquet file can't keep both as they are. Write CSV, or a folder."
                     )
             group.append(batch)
-            if sum(map(len, group)) >= _GROUP_ROWS or sum(batch.nbytes for batch in group) >= 64 << 20:
+            if sum(map(len, group)) >= _GROUP_ROWS or sum(x.get_total_buffer_size() for x in group) >= 64 << 20:
                 writer.write_table(pa.Table.from_batches(group))
                 group = []
         if group:
@@ -57,8 +58,10 @@ def _as_text(batch: pa.RecordBatch, name: str, decimal: str) -> pa.Array:
     values = batch[name]
     try:
         if isinstance(values.type, LISTS):
-            return pc.binary_join(values.cast(pa.list_(pa.string())), "|")
-        text = values.cast(pa.string())
+            flat, lengths = members(values)
+            filled = spelled(flat).fill_null("")  # Or one null would empty its whole list.
+            return pc.binary_join(pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), filled), "|")
+        text = spelled(values)
     except pa.ArrowException:
         raise BadInput(f"`{name}`, of type {values.type}, can't be written as text. Write Parquet.") from None
     return pc.replace_substring(text, ".", decimal) if decimal != "." and pa.types.is_floating(values.type) else text

@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 UNKNOWN = 0  # The id of every value that is not in the vocabulary.
 
 _WIDEST_SPAN = 1 << 22  # Of integers that get a direct table.
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio, which spreads regular ids evenly.
+_LAST = pa.scalar(-1, pa.int32())
 _LONGEST_IN_STEP = 40  # Bytes. zlib is quicker on longer values, one at a time.
 _CRC = np.array([zlib.crc32(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)], np.uint32)
 
@@ -46,21 +48,49 @@ class IntegerIds:
     def __init__(self, vocabulary: pa.StringArray) -> None:
         integers, _ = parse_integers(vocabulary)
         spelled = pc.equal(integers.cast(pa.string()), vocabulary).fill_null(False)  # 007 is not 7.
-        self._values = integers.filter(spelled)
-        self._ids = np.append(np.flatnonzero(spelled.to_numpy(zero_copy_only=False)) + 1, UNKNOWN)
+        values, firsts = np.unique(integers.filter(spelled).to_numpy(), return_index=True)
+        ids = np.flatnonzero(spelled.to_numpy(zero_copy_only=False))[firsts] + 1
+        close = len(values) and int(values[-1]) - int(values[0]) < min(_WIDEST_SPAN, 64 * len(values))
+        self._table = _DirectTable(values, ids) if close else _HashTable(values, ids)
         self._missing = pc.index(vocabulary, "").as_py() + 1
-        self._table: np.ndarray | None = None
-        values = self._values.to_numpy()
-        if len(values) and (span := int(values.max()) - int(values.min())) < min(_WIDEST_SPAN, 64 * len(values)):
-            self._lowest, self._table = values.min(), np.full(span + 2, UNKNOWN, np.int32)
-            self._table[values[::-1] - self._lowest] = self._ids[-2::-1]  # Of two equal values, the first counts.
 
     def find(self, integers: pa.Int64Array) -> pa.Int64Array:
-        if self._table is None:
-            ids = self._ids.take(pc.index_in(integers, self._values).fill_null(-1).to_numpy())
-        else:
-            places = (integers.fill_null(0).to_numpy() - self._lowest).view(np.uint64)
-            ids = self._table.take(np.minimum(places, len(self._table) - 1).view(np.int64)).astype(np.int64)
+        ids = self._table.find((integers.fill_null(0) if integers.null_count else integers).to_numpy())
         if integers.null_count:
             ids[integers.is_null().to_numpy(zero_copy_only=False)] = self._missing
         return pa.array(ids)
+
+
+class _DirectTable:
+    def __init__(self, values: np.ndarray, ids: np.ndarray) -> None:
+        self._lowest, self._ids = values[0], np.full(values[-1] - values[0] + 2, UNKNOWN, np.int32)
+        self._ids[values - self._lowest] = ids
+
+    def find(self, values: np.ndarray) -> np.ndarray:
+        places = np.minimum((values - self._lowest).view(np.uint64), len(self._ids) - 1)
+        return self._ids.take(places.view(np.int64)).astype(np.int64)
+
+
+class _HashTable:
+    """Arrow's `index_in` builds its table anew for each batch, so it gets only the few values that collide here."""
+
+    def __init__(self, values: np.ndarray, ids: np.ndarray) -> None:
+        self._bits = len(values).bit_length() + 2
+        self._ids = np.full(1 << self._bits, UNKNOWN, np.int32)
+        self._ids[self._slots(values)] = ids
+        self._values = np.zeros(ids.max(initial=UNKNOWN) + 1, np.int64)
+        self._values[ids] = values
+        left_out = self._ids[self._slots(values)] != ids
+        self._other_values, self._other_ids = pa.array(values[left_out]), np.append(ids[left_out], UNKNOWN)
+
+    def _slots(self, values: np.ndarray) -> np.ndarray:
+        slots = values.view(np.uint64) * _GOLDEN
+        slots >>= np.uint64(64 - self._bits)
+        return slots.view(np.int64)
+
+    def find(self, values: np.ndarray) -> np.ndarray:
+        ids = self._ids.take(self._slots(values)).astype(np.int64)
+        if len(others := np.flatnonzero(self._values.take(ids) != values)):
+            places = pc.coalesce(pc.index_in(values.take(others), self._other_values), _LAST)
+            ids[others] = self._other_ids.take(places.to_numpy())
+        return ids

@@ -12,7 +12,18 @@ NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
 TRUE, FALSE = pa.array(["true", "yes"]), pa.array(["false", "no"])
 BOOLEANS = pa.array(["true", "false"])  # Every program has its own case for these.
 NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
-LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+
+
+def spelled(values: pa.Array) -> pa.StringArray:
+    if isinstance(values.type, pa.UuidType):  # A cast would take its bytes for UTF-8.
+        return pa.array([value and str(value) for value in values.to_pylist()], pa.string())
+    return values.cast(pa.string())
+
+
+def members(lists: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The values of all the lists, and how many each has."""
+    return lists.flatten(), pc.list_value_length(lists).fill_null(0).to_numpy()
 
 
 def canonical(text: pa.StringArray) -> pa.StringArray:
@@ -86,6 +97,8 @@ class Rows:
     def integers(self, column: str) -> pa.Int64Array | None:
         """If the column is of that type. They mean what their digits do, and are far quicker to encode."""
         values = self.batch[column]
+        if values.type == pa.int64():
+            return values
         return values.cast(pa.int64()) if pa.types.is_integer(values.type) and values.type != pa.uint64() else None
 
     def holds_bags(self, column: str, separator: str) -> bool:
@@ -103,8 +116,8 @@ class Rows:
         if separator is not None:
             if not isinstance(values.type, LISTS):
                 values = pc.split_pattern(self._as_text(values, column), separator)
-            rows = np.repeat(rows, pc.list_value_length(values).fill_null(0).to_numpy())
-            values = values.flatten()
+            values, lengths = members(values)
+            rows = np.repeat(rows, lengths)
         distinct = self._as_text(values, column).fill_null("").dictionary_encode()
         text, indices = canonical(distinct.dictionary), distinct.indices
         if separator is not None:
@@ -116,10 +129,11 @@ class Rows:
         try:
             if pa.types.is_floating(values.type):
                 # Through integers where it can, or the id 12345678901 would read 1.2345678901e+10.
+                values = values.cast(pa.float32()) if pa.types.is_float16(values.type) else values
                 values = pc.if_else(pc.is_nan(values), pa.scalar(None, values.type), values)
                 whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**63))
                 integers = pc.if_else(whole, values, pa.scalar(0, values.type)).cast(pa.int64(), safe=False)
                 return pc.if_else(whole, integers.cast(pa.string()), values.cast(pa.string()))
-            return values.cast(pa.string())
+            return spelled(values)
         except pa.ArrowException as error:
             raise BadInput(f"{self.source}: column `{column}`, of type {values.type}, can't be used: {error}") from None

@@ -19,6 +19,12 @@ DELIMITERS = ",\t;| "
 HEADER_LINES = 50  # How far down a header is looked for.
 BLOCK_BYTES = 4 << 20  # Also the longest row.
 BATCH_ROWS = 1 << 16
+_PARQUET = {
+    "pre_buffer": False,
+    "buffer_size": 1 << 16,  # For each column. Without a buffer, all of its row group is read at once.
+    "page_checksum_verification": True,
+    "coerce_int96_timestamp_unit": "us",  # In nanoseconds, Spark's year 9999 silently wraps round.
+}
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,7 @@ class Table:
             raise BadInput(f"{path}: this is a workbook or a zip archive. Save the table as CSV or Parquet.")
         try:
             self.header = None if magic == b"PAR1" else self._find_header()
-            self.names = self.header.names if self.header else pa.parquet.read_schema(path).names
+            self.names = self.header.names if self.header else self.open_parquet().schema_arrow.names
         except (pa.ArrowException, OSError, csv.Error) as error:
             raise self._unreadable(error) from None
         advice = " If it has no header, name its columns with --names, or pass --criteo."
@@ -91,14 +97,18 @@ class Table:
         yield rows
         yield from filled
 
-    def read(self, groups: range | None = None, first: int = 1) -> Iterator[Rows]:
-        """Batches that may be empty. Of a Parquet file, only these row groups, which start at row `first`."""
+    def read(self, groups: range | None = None, first: int = 1, most: int = BATCH_ROWS) -> Iterator[Rows]:
+        """Batches that may be empty. Of a Parquet file: these row groups, from row `first`, `most` rows at a time."""
+        batches = self._text_batches(self.header) if self.header else self._parquet_batches(groups, most)
         try:
-            for arrays, blank in self._text_batches(self.header) if self.header else self._parquet_batches(groups):
+            for arrays, blank in batches:
                 yield Rows(pa.record_batch(arrays, self.columns), str(self.path), first, self.layout.decimal, blank)
                 first += len(arrays[0])
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise self._unreadable(error) from None
+
+    def open_parquet(self) -> pa.parquet.ParquetFile:
+        return pa.parquet.ParquetFile(self.path.absolute(), **_PARQUET)  # Arrow would take `day:1` for a URI.
 
     def _unreadable(self, error: Exception) -> BadInput:
         if isinstance(error, UnicodeError) or "UTF8" in str(error):
@@ -133,10 +143,10 @@ class Table:
 
         return max(candidates, key=merit)
 
-    def _parquet_batches(self, groups: range | None) -> Iterator[tuple[list[pa.Array], int]]:
+    def _parquet_batches(self, groups: range | None, most: int) -> Iterator[tuple[list[pa.Array], int]]:
         names = [self.names[at] for at in self.positions]
-        with pa.parquet.ParquetFile(self.path, buffer_size=BLOCK_BYTES, pre_buffer=False) as file:
-            for batch in file.iter_batches(BATCH_ROWS, groups, names):
+        with self.open_parquet() as file:
+            for batch in file.iter_batches(min(most, BATCH_ROWS), groups, list(dict.fromkeys(names))):
                 yield [batch[name] for name in names], 0
 
     def _text_batches(self, header: Header) -> Iterator[tuple[list[pa.Array], int]]:
@@ -155,7 +165,12 @@ class Table:
                 column_names=list(types),
                 encoding=encoding,
             ),
-            pa.csv.ParseOptions(delimiter=header.delimiter, newlines_in_values=True, invalid_row_handler=skip_if_blank),
+            pa.csv.ParseOptions(
+                delimiter=header.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=len(types) > 1,  # With one column they are blank rows, which have to be counted.
+                invalid_row_handler=skip_if_blank,
+            ),
             pa.csv.ConvertOptions(column_types=types),
         ) as batches:
             for batch in batches:
