@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 FUNCTIONS = [torch.exp, torch.expm1, torch.log, torch.log1p, torch.tanh, torch.erf, torch.sigmoid, torch.rsqrt]
 FUNCTIONS += [torch.floor, torch.ceil, torch.trunc, torch.round, torch.relu, F.softplus, F.elu, F.leaky_relu]
-FUNCTIONS += [torch.sin, torch.cos, torch.log2, torch.sign]
+FUNCTIONS += [torch.sin, torch.cos, torch.log2, torch.log10, torch.sign]
 SPECIAL = [0.0, 1.0, -1.0, 0.5, 2.5, 88.7, 88.8, -87.3, -100.0, -110.0, 1e-42, 3e38, torch.inf, -torch.inf, torch.nan]
 
 
@@ -20,6 +20,14 @@ def test_functions_are_within_a_few_units_in_the_last_place_everywhere():
             torch.testing.assert_close(
                 result, exact.float(), rtol=5e-7, atol=1e-38, equal_nan=True, msg=lambda text, at=label: f"{at}: {text}"
             )
+
+
+@pytest.mark.parametrize(("logarithm", "base", "most"), [(torch.log2, 2, 126), (torch.log10, 10, 37)])
+def test_logarithms_are_exact_at_the_powers_of_their_base(logarithm, base, most):
+    exponents = torch.arange(-most, most + 1.0).repeat(2, 1)
+    x = (base ** exponents.double()).float()
+    for fast in on_every_engine(Lambda(lambda m, x: logarithm(x)), (x,)).values():
+        assert fast.explain().fallback_ops == [] and torch.equal(fast(x), exponents)
 
 
 def test_softmax_keeps_its_smallest_terms_and_its_special_values():

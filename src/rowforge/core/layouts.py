@@ -17,7 +17,7 @@ from rowforge.torch_compat import OpOverload, tree_flatten, tree_leaves, tree_un
 
 aten = torch.ops.aten
 
-_ANY_LAYOUT = {aten.view, aten.reshape, aten.t, aten.transpose, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach}
+_ANY_LAYOUT = {aten.reshape, aten.t, aten.transpose, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach}
 _ANY_LAYOUT |= {aten.mm, aten.addmm, aten.stack, aten.split, aten.split_with_sizes, aten.unbind, aten.sym_size}
 _ANY_LAYOUT |= {aten.max_pool2d_with_indices, aten.avg_pool2d, aten._adaptive_avg_pool2d}
 
@@ -44,7 +44,8 @@ def is_pinned(node: fx.Node) -> bool:
 
 
 def needs_layout(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and not has_rule(node) and family(node) not in _ANY_LAYOUT
+    known = has_rule(node) or family(node) in _ANY_LAYOUT or node.target is aten.view.default
+    return isinstance(node.target, OpOverload) and not known
 
 
 def restore_layouts(graph: fx.Graph) -> list[fx.Node]:

@@ -182,6 +182,8 @@ OPERATIONS: dict[str, Callable[..., Val]] = {
     "exp_of_negative": maths.exp_of_negative,
     "expm1": maths.expm1,
     "log": maths.log,
+    "log2": maths.log2,
+    "log10": maths.log10,
     "log1p": maths.log1p,
     "tanh": maths.tanh,
     "erf": maths.erf,

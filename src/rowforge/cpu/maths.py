@@ -9,7 +9,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from rowforge.cpu.code import F32, I32, Val
 
-LONG = ("exp", "exp_of_negative", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
+LONG = ("exp", "exp_of_negative", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "sin", "cos")
 
 ROUNDER = 1.5 * 2**23  # Adding it leaves a whole number in the lowest bits.
 _LIFT = 32  # Added to an exponent and taken off the fraction, so that the product can be subnormal.
@@ -25,6 +25,7 @@ def _in_parts(number: float, bits: Sequence[int]) -> list[float]:
 
 
 _LN2_HIGH, _LN2_LOW = _in_parts(math.log(2), (12,))
+_LOG10_2_HIGH, _LOG10_2_LOW = _in_parts(math.log10(2), (12,))
 _HALF_PI = _in_parts(math.pi / 2, (11, 23, 35))
 
 
@@ -85,16 +86,33 @@ def tanh(x: Val) -> Val:
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
-def log(x: Val) -> Val:
+def _split_log(x: Val) -> tuple[Val, Val]:
+    """n and r such that x = 2**n * exp(r). Where `x` isn't positive and finite, r is its logarithm in any base."""
     subnormal = x < 2.0**-126
     bits = subnormal.select(x * 2.0**23, x).bits_as(I32)
     n = (bits - x.like(math.sqrt(0.5)).bits_as(I32)) >> 23
-    near_one = (bits - (n << 23)).bits_as(F32)
-    s = (near_one - 1) / (near_one + 1)
-    series = s * _polynomial(s * s, [2 / k for k in range(1, 11, 2)])
-    power = subnormal.select(n - 23, n).to(F32)
-    result = multiply_add(power, _LN2_HIGH, multiply_add(power, _LN2_LOW, series))
-    return ((x > 0) & (x < math.inf)).select(result, x.eq(0).select(-math.inf, (x < 0).select(math.nan, x)))
+    excess = (bits - (n << 23)).bits_as(F32) - 1
+    s = excess / (excess + 2)
+    # The series starts with 2s, which is excess - s * excess. So written, its largest term is exact.
+    series = multiply_add(s, multiply_add(s * s, _polynomial(s * s, [2 / k for k in range(3, 11, 2)]), -excess), excess)
+    special = x.eq(0).select(-math.inf, (x < 0).select(math.nan, x))
+    return subnormal.select(n - 23, n).to(F32), ((x > 0) & (x < math.inf)).select(series, special)
+
+
+def log(x: Val) -> Val:
+    n, r = _split_log(x)
+    return multiply_add(n, _LN2_HIGH, multiply_add(n, _LN2_LOW, r))
+
+
+def log2(x: Val) -> Val:
+    """This and the next are exact at the powers of their base, where the buckets of a count have their edges."""
+    n, r = _split_log(x)
+    return multiply_add(r, 1 / math.log(2), n)
+
+
+def log10(x: Val) -> Val:
+    n, r = _split_log(x)
+    return multiply_add(n, _LOG10_2_HIGH, multiply_add(r, 1 / math.log(10), n * _LOG10_2_LOW))
 
 
 def log1p(x: Val) -> Val:

@@ -8,7 +8,7 @@ from torch import fx
 from rowforge.core.graph import arguments, family, is_static, sizes, value
 from rowforge.core.rowwise import fits_a_row
 from rowforge.rewrites.rule import Fidelity, Site, is_simple, optimization
-from rowforge.rewrites.shapes import padded, shape_of
+from rowforge.rewrites.shapes import is_native_float, padded, shape_of
 
 aten = torch.ops.aten
 
@@ -32,7 +32,7 @@ def glu_as_gate(site: Site, x: fx.Node, dim: int) -> fx.Node | None:
 
 @optimization(Fidelity.REASSOCIATES, aten.log_sigmoid_forward.default)
 def log_sigmoid_as_softplus(site: Site, x: fx.Node) -> fx.Node | None:
-    if not site.only_first_used:
+    if not site.only_first_used or not is_native_float(x):  # In float64, softplus's threshold would show.
         return None
     return site.call(aten.neg.default, site.call(aten.softplus.default, site.call(aten.neg.default, x)))
 
@@ -45,7 +45,9 @@ def moments_apart(site: Site, x: fx.Node, dims: Any, correction: Any, keep: bool
 
 
 @optimization(Fidelity.REASSOCIATES, aten.std.correction)
-def deviation_as_root(site: Site, x: fx.Node, dims: Any, correction: Any, keep: bool) -> fx.Node:
+def deviation_as_root(site: Site, x: fx.Node, dims: Any, correction: Any, keep: bool) -> fx.Node | None:
+    if not is_native_float(x):  # In float16, the variance may overflow.
+        return None
     return site.call(aten.sqrt.default, site.call(aten.var.correction, x, dims, correction=correction, keepdim=keep))
 
 

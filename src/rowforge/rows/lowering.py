@@ -16,7 +16,7 @@ from rowforge.rows.ir import Buffer, Product, Role, View, views, wide
 
 aten = torch.ops.aten
 
-_BYTES = (torch.int8, torch.uint8)
+BYTES = (torch.int8, torch.uint8)
 _LOWERINGS: dict[Any, Callable[..., Value]] = {}
 
 
@@ -55,11 +55,9 @@ class Lowering(Builder):
         if lowering is None:
             raise Unsupported(NO_RULE)
         self.node, dtype, casts = node, value(node).dtype, family(node) is aten._to_copy
-        if dtype in _BYTES and torch.Tag.pointwise in getattr(node.target, "tags", ()) and family(node) != aten.clone:
-            raise Unsupported("there is no native code for arithmetic on bytes")
         # Like Inductor, it keeps float32 between bfloat16 operators, and rounds only where the graph casts.
         result = lowering(self, *arguments(node).values()).to(dtype if casts else self.dtype).expand(self.shape)
-        if dtype in _BYTES and not result.is_stored_as(dtype):
+        if dtype in BYTES and not result.is_stored_as(dtype):
             result = self.load(result.copied(dtype))
         stores = len(node.users) > 1 and (not _is_shared_out(node) or self.fits_an_epilogue(result))
         self.values[node] = result.stored() if stores else result
@@ -77,6 +75,11 @@ class Lowering(Builder):
     def dtype(self) -> torch.dtype:
         """What the current node is computed in."""
         return wide(value(self.node).dtype)
+
+    def require_floats(self) -> None:
+        """Tracing lets integers through to operators that refuse them. ATen then raises its own error."""
+        if self.dtype is not torch.float32:
+            raise Unsupported(f"there is no native code for it in {str(self.dtype).removeprefix('torch.')}")
 
     def read(self, argument: Any, dtype: torch.dtype | None = None) -> Value:
         """An argument of the current node, a tensor or a number."""

@@ -11,7 +11,7 @@ from torch import fx
 from rowforge.core.errors import Unsupported
 from rowforge.core.graph import family, is_tensor, value
 from rowforge.rows.builder import Value
-from rowforge.rows.lowering import Lowering, lowers
+from rowforge.rows.lowering import BYTES, Lowering, lowers
 
 aten = torch.ops.aten
 
@@ -32,11 +32,12 @@ def _gelu(x: Value, approximate: str) -> Value:
 
 
 def _power(x: Value, exponent: Any) -> Value:
-    if not isinstance(exponent, Value) and abs(exponent) in (0.5, 1, 2, 3, 4, 5, 6, 7, 8):
+    small = not isinstance(exponent, Value) and abs(exponent) in (0.5, 1, 2, 3, 4, 5, 6, 7, 8)
+    if small and (exponent > 0 or x.dtype.is_floating_point):
         power = x.apply("sqrt") if abs(exponent) == 0.5 else reduce(Value.__mul__, [x] * int(abs(exponent)))
         return 1 / power if exponent < 0 else power
     if not x.dtype.is_floating_point:
-        raise Unsupported("there is native code only for small powers of integers")
+        raise Unsupported("there is native code only for small positive powers of integers")
     return x.apply("pow", exponent)
 
 
@@ -51,7 +52,8 @@ def _lerp(x: Value, y: Value, weight: Any) -> Value:
 
 
 def _logit(x: Value, eps: float | None) -> Value:
-    x = x if eps is None or eps < 0 else clamp(x, eps, 1 - eps)
+    if eps is not None and eps >= 0:  # Where the bounds cross, the lower one wins, unlike in `clamp`.
+        x = x.builder.coerce(eps, x.dtype).where(x < eps, clamp(x, None, 1 - eps))
     return (x / (-x + 1)).apply("log")
 
 
@@ -83,8 +85,13 @@ def _scaled(x: Value, y: Any, alpha: float) -> Any:
     return y if alpha == 1 else x.builder.coerce(y, x.dtype) * alpha
 
 
+def _primitives(*names: str) -> dict[Any, Callable[..., Value]]:
+    return {getattr(aten, op): lambda x, *others, op=op: x.apply(op, *others) for op in names}
+
+
 # The first operand is a Value; all are of the result's dtype.
 _FORMULAS: dict[Any, Callable[..., Value]] = {
+    **_primitives("neg", "abs", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor"),
     aten.add: lambda x, y, alpha: x + _scaled(x, y, alpha),
     aten.sub: lambda x, y, alpha: x - _scaled(x, y, alpha),
     aten.rsub: lambda x, y, alpha: x.builder.coerce(y, x.dtype) - _scaled(x, x, alpha),
@@ -94,13 +101,27 @@ _FORMULAS: dict[Any, Callable[..., Value]] = {
     aten.floor_divide: lambda x, y: _whole_division("floor_divide", x, y),
     aten.remainder: lambda x, y: _whole_division("remainder", x, y),
     aten.pow: _power,
-    aten.reciprocal: lambda x: 1 / x,
-    aten.rsqrt: lambda x: 1 / x.apply("sqrt"),
     aten.clamp: clamp,
     aten.clamp_min: lambda x, low: clamp(x, low, None),
     aten.clamp_max: lambda x, high: clamp(x, None, high),
     aten.hardtanh: clamp,
     aten.relu: lambda x: clamp(x, 0, None),
+    aten.threshold: lambda x, limit, low: x.builder.coerce(low, x.dtype).where(x.apply("le", limit), x),
+    aten.nan_to_num: _without_specials,
+    aten.sign: lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    aten.floor: _rounding("floor"),
+    aten.ceil: _rounding("ceil"),
+    aten.trunc: _rounding("trunc"),
+    aten.round.default: _rounding("round"),
+    aten.logical_and: lambda x, y: x.apply("minimum", y),
+    aten.logical_or: lambda x, y: x.apply("maximum", y),
+    aten.logical_xor: lambda x, y: x.apply("ne", y),
+    aten.logical_not: lambda x: x.apply("eq", 0),
+}
+_OF_FLOATS: dict[Any, Callable[..., Value]] = {
+    **_primitives("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "sin", "cos"),
+    aten.reciprocal: lambda x: 1 / x,
+    aten.rsqrt: lambda x: 1 / x.apply("sqrt"),
     aten.sigmoid: sigmoid,
     aten.silu: lambda x: x / ((-x).apply("exp") + 1),
     aten.gelu: _gelu,
@@ -110,30 +131,13 @@ _FORMULAS: dict[Any, Callable[..., Value]] = {
     aten.softplus: _softplus,
     aten.mish: lambda x: x * _softplus(x).apply("tanh"),
     aten.celu: lambda x, alpha: x.where(x > 0, (x / alpha).apply("expm1") * alpha),
-    aten.threshold: lambda x, limit, low: x.builder.coerce(low, x.dtype).where(x.apply("le", limit), x),
     aten.addcdiv: lambda x, y, z, scale: x + _scaled(x, y, scale) / z,
     aten.lerp: _lerp,
     aten.logit: _logit,
-    aten.nan_to_num: _without_specials,
-    aten.sign: lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
-    aten.log2: lambda x: x.apply("log") / math.log(2),
-    aten.log10: lambda x: x.apply("log") / math.log(10),
-    aten.logical_xor: lambda x, y: x.apply("ne", y),
     aten.hardsigmoid: lambda x: clamp(x + 3, 0, 6) / 6,
     aten.hardswish: lambda x: x * clamp(x + 3, 0, 6) / 6,
-    aten.floor: _rounding("floor"),
-    aten.ceil: _rounding("ceil"),
-    aten.trunc: _rounding("trunc"),
-    aten.round.default: _rounding("round"),
-    aten.logical_and: lambda x, y: x.apply("minimum", y),
-    aten.logical_or: lambda x, y: x.apply("maximum", y),
-    aten.logical_not: lambda x: x.apply("eq", 0),
 }
-_PRIMITIVES = ("neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "maximum", "minimum")
-_PRIMITIVES_OF_BITS = ("bitwise_and", "bitwise_or", "bitwise_xor")
-_FORMULAS |= {
-    getattr(aten, op): lambda x, *others, op=op: x.apply(op, *others) for op in _PRIMITIVES + _PRIMITIVES_OF_BITS
-}
+_FORMULAS |= _OF_FLOATS
 
 
 def _arithmetic(dtype: torch.dtype) -> torch.dtype:
@@ -145,6 +149,10 @@ def _formula(row: Lowering, first: Any, *others: Any) -> Value:
     def read(x: Any) -> Value:
         return row.read(x, row.dtype).to(_arithmetic(row.dtype))
 
+    if family(row.node) in _OF_FLOATS:
+        row.require_floats()
+    if value(row.node).dtype in BYTES:
+        raise Unsupported("there is no native code for arithmetic on bytes")
     formula = _FORMULAS.get(row.node.target) or _FORMULAS[family(row.node)]
     return formula(read(first), *(read(x) if is_tensor(x) else x for x in others))
 
@@ -178,7 +186,7 @@ def _where(row: Lowering, condition: fx.Node, x: fx.Node, y: fx.Node) -> Value:
 
 @lowers(aten.masked_fill)
 def _masked_fill(row: Lowering, x: fx.Node, mask: fx.Node, fill: Any) -> Value:
-    return row.read(fill, row.dtype).where(row.read(mask, torch.bool), row.read(x))
+    return row.read(fill, value(row.node).dtype).where(row.read(mask, torch.bool), row.read(x))
 
 
 @lowers(aten._to_copy, aten.clone, aten.expand)
@@ -188,7 +196,7 @@ def _same_values(row: Lowering, x: fx.Node, *_: Any) -> Value:
 
 @lowers(aten.full, aten.full_like)
 def _full(row: Lowering, _: Any, fill: Any, *options: Any) -> Value:
-    return row.read(fill)
+    return row.read(fill, value(row.node).dtype)
 
 
 @lowers(aten.zeros_like, aten.ones_like)

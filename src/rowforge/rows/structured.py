@@ -22,11 +22,6 @@ aten = torch.ops.aten
 _NARROWEST_PACKED = 5  # With fewer outputs than this, most lanes of a packed product would be idle.
 
 
-def _floats(row: Lowering) -> None:
-    if row.dtype is not torch.float32:
-        raise Unsupported(f"there is no native code for it in {str(row.dtype).removeprefix('torch.')}")
-
-
 @lowers(aten.reshape)
 def _reshape(row: Lowering, x: fx.Node, _: Any) -> Value:
     return row.read(x).reshape(row.shape)
@@ -41,6 +36,12 @@ def _view(row: Lowering, x: fx.Node, *args: Any) -> Value:
     if family(row.node) is aten.permute and row.fits_an_epilogue(source):
         source = source.stored()
     return source.moved(lambda meta: target(meta, *args))
+
+
+@lowers(aten.unfold.default)
+def _unfold(row: Lowering, x: fx.Node, *args: int) -> Value:
+    """Stored, since windows overlap."""
+    return row.read(x).stored().moved(lambda meta: meta.unfold(*args))
 
 
 @lowers(aten.cat)
@@ -61,8 +62,11 @@ def _mean(x: Value, axes: list[int], correction: float = 0) -> Value:
 
 
 def _centred(x: Value, axes: list[int]) -> Value:
+    """The mean is taken of distances from the first value, so that equal values give exactly zero, as in ATen."""
     x = x.stored()
-    return (x - _mean(x, axes)).stored()
+    first = x.moved(lambda meta: meta[tuple(slice(1 if axis in axes else None) for axis in range(meta.ndim))])
+    distances = x - first
+    return (distances - _mean(distances, axes)).stored()
 
 
 @lowers(aten.sum.dim_IntList, aten.amax, aten.amin)
@@ -80,6 +84,7 @@ def _average(row: Lowering, x: fx.Node, dims: Any, *_: Any) -> Value:
 
 @lowers(aten.var.correction)
 def _variance(row: Lowering, x: fx.Node, dims: Any, correction: float | None, _: bool) -> Value:
+    row.require_floats()
     centred = _centred(row.read(x), axes := reduced_axes(x, dims))
     return _mean(centred * centred, axes, 1 if correction is None else correction).reshape(row.shape)
 
@@ -94,6 +99,7 @@ def _norm(row: Lowering, x: fx.Node, order: float, dims: Any, *_: Any) -> Value:
 
 @lowers(aten._softmax, aten._log_softmax)
 def _softmax(row: Lowering, x: fx.Node, dim: int, _: bool) -> Value:
+    row.require_floats()
     scores, axes = row.read(x, row.dtype).for_two_passes(), reduced_axes(x, dim)
     shifted = scores - scores.reduce("maximum", axes)
     if family(row.node) is aten._log_softmax:
@@ -112,13 +118,13 @@ def _layer_norm(row: Lowering, x: fx.Node, shape: list[int], gain: Any, bias: An
 
 @lowers(aten.bmm.default)
 def _bmm(row: Lowering, left: fx.Node, right: fx.Node) -> Value:
-    _floats(row)
+    row.require_floats()
     return dots(row.read(left), row.read(right).moved(lambda x: x.mT))
 
 
 @lowers(aten.linear.default)
 def _linear(row: Lowering, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> Value:
-    _floats(row)
+    row.require_floats()
     source = row.read(x)
     match source.expr:
         case Apply("cast", (Apply("cast", (unrounded,), torch.bfloat16),)) if _is_packed(row, weight):
@@ -178,7 +184,7 @@ def _bag(row: Lowering, table: fx.Node, ids: fx.Node, offsets: Any, weights: Any
 
 
 def _look_up(row: Lowering, table: fx.Node, *args: Any, labels: tuple[str, str]) -> Value:
-    _floats(row)
+    row.require_floats()
     if family(table) is aten._to_copy and value(narrow := table.all_input_nodes[0]).dtype in NARROW:
         table = narrow if value(narrow).is_cpu else table  # Only the rows that are read get widened.
     entries = row.whole(table, Role.TABLE)
