@@ -100,6 +100,11 @@ def test_indices_that_refresh_can_replace_are_not_compiled_in():
     assert fast.check(model, [example]).passed
 
 
+def test_a_value_may_be_its_own_index():
+    model = Lambda(lambda m, ids: m.table(ids.gather(1, ids)).flatten(1), table=nn.Embedding(20, 3))
+    assert shared_work(model, fields(20, [0, 1, 3]), [(0, [0, 1, 3])]) == (0, 0)
+
+
 def test_attention_over_a_history_reads_it_once():
     def score(m, history, item):
         past, target = m.table(history), m.table(item)[:, None].expand(-1, 6, -1)

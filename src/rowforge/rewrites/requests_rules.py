@@ -15,6 +15,7 @@ from rowforge.core.axes import carried_axes, reduced_axes
 from rowforge.core.graph import arguments, family, sizes, value
 from rowforge.rewrites.requests_parts import Split, numbered, where
 from rowforge.rewrites.requests_values import Values
+from rowforge.torch_compat import tree_leaves
 
 aten = torch.ops.aten
 
@@ -98,7 +99,7 @@ def slice_by_slice(values: Values, node: fx.Node) -> bool:
 def move(values: Values, node: fx.Node) -> bool:
     """An operator that only chooses elements does to their places what it would do to them."""
     x, *indices = node.all_input_nodes
-    if x not in values.splits:
+    if x not in values.splits or x in tree_leaves(node.args[1:]):  # It may be its own index.
         return False
     split = values.splits[x]
     if family(node) is aten.reshape:
