@@ -20,7 +20,7 @@ from rowforge.runtime.memory import Snapshots
 from rowforge.runtime.model import CompiledModel, by_position
 from rowforge.runtime.precision import check_calibration
 from rowforge.runtime.reloading import at_precision, device_named
-from rowforge.runtime.requests_option import resolve
+from rowforge.runtime.requests_option import sharing
 from rowforge.runtime.structure import has_dict, reverse_dicts
 
 
@@ -67,8 +67,8 @@ def compile(
     copies_as_they_are = copy_tables and precision not in DTYPES
     with Snapshots(model.state_dict(keep_vars=True).values() if copies_as_they_are else ()) as snapshots:
         captured = capture(model, example_inputs, kwargs, reference.eager[0], dynamic_shapes, ordered=ordered)
-        shared = resolve(shared, captured, captured.structure.flatten(example_inputs, kwargs))
-        captured, batches = replace(captured, shared=shared, precision=precision), chain(first, batches)
+        captured = sharing(shared, captured, captured.structure.flatten(example_inputs, kwargs))
+        captured, batches = replace(captured, precision=precision), chain(first, batches)
         fast = CompiledModel(captured, compiler.stage, snapshots.take, copy_tables=copy_tables, calibration=batches)
     if strict and (fallbacks := fast.explain().fallback_ops):
         reasons = "\n".join(f"  {fallback.op} ({fallback.node}): {fallback.reason}" for fallback in fallbacks)

@@ -54,7 +54,7 @@ def test_dynamic_shapes_free_other_axes_and_set_limits():
     shapes = ({0: Dim("batch", max=50), 1: Dim("history")},)
     fast = rowforge.compile(model, (torch.randn(3, 5, 4),), dynamic_shapes=shapes)
     assert fast.check(model, [(torch.randn(a, b, 4),) for a, b in [(1, 1), (1, 7), (50, 2)]]).passed
-    with pytest.raises(BadArgument, match=r"<= 50 only, where s\d+ is axis 0 of input, here 51"):
+    with pytest.raises(BadArgument, match=r"input has shape \[51, .*calls with input.shape\[0\] <= 50"):
         fast(torch.randn(51, 5, 4))
 
 

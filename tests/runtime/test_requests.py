@@ -152,3 +152,24 @@ def test_awkward_models(score):
         assert_close(fast.grouped(index, users, item), call(model, ((users[index], item), {})))
     with pytest.raises(IndexError):
         fast.grouped(torch.full((6,), 2), users, torch.randn(6, 4))
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda m, user, item: (m.user(user), m.item(item)),
+        lambda m, user, item: (m.item(item), m.user(user).relu()),
+        lambda m, user, item: m.item(item) @ m.user(user[0]),
+        lambda m, user, item: m.item(item) * m.user(user).mean(0),
+        lambda m, user, item: (m.user(user).squeeze(0), m.item(item).squeeze(0)),
+    ],
+)
+def test_an_input_that_never_meets_the_rows_one_to_one(score, tmp_path):
+    model = Lambda(score, user=nn.Linear(8, 4), item=nn.Linear(6, 4))
+    fast = rowforge.compile(model, (torch.randn(1, 8).repeat(5, 1), torch.randn(5, 6)), shared=[0])
+    fast.save(tmp_path / "a")
+    users, items, index = torch.randn(2, 8), torch.randn(7, 6), torch.tensor([1, 0, 0, 1, 1, 1, 0])
+    for each in (fast, rowforge.load(tmp_path / "a")):
+        assert_close(each.grouped(index, users, items), model(users[index], items))
+        for rows in (1, 2, 7):
+            assert_close(each(users[:1], items[:rows]), model(users[:1].repeat(rows, 1), items[:rows]))

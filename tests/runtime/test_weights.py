@@ -81,3 +81,14 @@ def test_a_bad_update_changes_nothing():
             fast.update_rows(table, ids, rows)
     fast.update_rows("users", [], values[:0])
     assert torch.equal(fast(IDS), before)
+
+
+def test_a_tied_table_answers_to_each_of_its_names(tmp_path):
+    model = ranker()
+    model.bags.weight = model.users.weight
+    rowforge.compile(model, (IDS,)).save(tmp_path / "a")
+    for fast in (rowforge.compile(model, (IDS,)), rowforge.load(tmp_path / "a")):
+        for row, name in enumerate(["users", "bags", "bags.weight"]):
+            model.users.weight.data[row] = row
+            fast.update_rows(name, [row], model.users.weight.data[row : row + 1])
+        assert fast.check(model, [(IDS,)]).passed

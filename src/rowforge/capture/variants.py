@@ -105,7 +105,8 @@ class _Capture:
         if not self._covers(self.shapes):
             self._add(self._trace(Attempt(self.shapes)))
         state = tuple(name for name, weight in self.weights.items() if self._is_state(weight))
-        return Captured(self.structure, tuple(self.variants), self.weights, state, tuple(self.notes))
+        ties = {key: first for key, x in self.state.items() if (first := self.keys[id(x)]) != key}
+        return Captured(self.structure, tuple(self.variants), self.weights, state, tuple(self.notes), ties=ties)
 
     def _is_state(self, weight: Any) -> bool:
         """Even if a state_dict has it under no name, as with a view of a parameter: `refresh` must then refuse."""

@@ -1,6 +1,6 @@
 """A model as graphs and weights: what capture produces, what a file holds, and what the compiler starts from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
@@ -37,3 +37,4 @@ class Captured:
     shared: Shared | None = None
     precision: str = "exact"
     layers: Choice | None = None  # None until they are chosen. From then on, `weights` has the chosen tables narrow.
+    ties: dict[str, str] = field(default_factory=dict)  # From a weight's other keys to the one in `weights`.

@@ -161,7 +161,7 @@ class CompiledModel:
     def update_rows(self, table: str, ids: Any, values: Any) -> None:
         """Replaces rows of an embedding table, named as its module is. A call sees all of the new rows or none."""
         graphs = [graph for _, graph in self._plain]
-        self._weights.update_rows(table_named(table, graphs, self._captured.state), ids, values)
+        self._weights.update_rows(table_named(table, graphs, self._captured), ids, values)
 
     def save(self, path: str | os.PathLike[str], features: Any = None) -> None:
         """Writes a `.rowforge` file, whole or not at all. `features` is any JSON value, which `load` gives back."""

@@ -2,28 +2,53 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from rowforge.core.errors import BadInput, Unsupported
-from rowforge.core.graph import family, inputs, is_static, mutates, sizes, view_chain
+from rowforge.core.graph import family, inputs, is_static, is_tensor, mutates, outputs, sizes, view_chain
 from rowforge.core.rowwise import Analysis, is_ragged
 from rowforge.rewrites import simplify
 from rowforge.rewrites.requests import Bags, Shared, source_of
 from rowforge.rewrites.requests_parts import numbered
 from rowforge.runtime.captured import Captured
 from rowforge.runtime.requests import Requests
+from rowforge.runtime.requests_ties import tied
 from rowforge.runtime.structure import Structure
 
 
-def resolve(option: Any, captured: Captured, example: list[Tensor]) -> Shared | None:
-    structure = captured.structure
-    whole, columns = _named(option, structure, example)
+def sharing(option: Any, captured: Captured, example: list[Tensor]) -> Captured:
+    whole, columns = _named(option, captured.structure, example)
     if not whole and not columns:
-        return None
+        return captured
     graph = simplify(captured.variants[0].graph)
+    if apart := _apart(graph, whole, example):
+        with suppress(Unsupported):  # An operator that no file can hold. `_resolve` then says what to do.
+            captured = tied(captured, apart)
+            graph = simplify(captured.variants[0].graph)
+    return replace(captured, shared=_resolve(graph, whole, columns, captured.structure, example))
+
+
+def _apart(graph: fx.Graph, whole: set[int], example: list[Tensor]) -> list[int]:
+    """An input that has the rows, and the shared ones, if the model never holds them to one size."""
+    leading = {at: sizes(x)[0] for at, x in enumerate(inputs(graph)) if x.users and not is_static(sizes(x)[:1])}
+    returned = {sizes(x)[:1] for x in outputs(graph) if is_tensor(x)}
+    bags = list(_bags(graph, whole))
+    uncounted = {at for each in bags for at in (*each.flat, *[each.offsets] * each.closed)}
+    counted = sorted(whole.intersection(leading) - uncounted)
+    rows = [at for at in leading if at not in whole and (leading[at],) in returned]
+    places = [*sorted(rows, key=lambda at: leading[at] not in map(leading.get, counted))[:1], *counted]
+    alike = len({len(example[at]) for at in places}) == 1
+    return places if rows and alike and len({leading[at] for at in places}) > 1 else []
+
+
+def _resolve(
+    graph: fx.Graph, whole: set[int], columns: dict[int, set[int]], structure: Structure, example: list[Tensor]
+) -> Shared:
     given, batch = inputs(graph), Analysis(graph).batch
     bags = tuple(_bags(graph, whole))
     plain = sorted(whole - {at for each in bags for at in (each.offsets, *each.flat)})

@@ -38,6 +38,7 @@ def write(path: Path, captured: Captured, features: Any) -> None:
         "ordered": captured.structure.ordered,
         "variants": [_encode_variant(variant, captured.weights) for variant in captured.variants],
         "state": captured.state,
+        "ties": captured.ties,
         "notes": captured.notes,
         "shared": captured.shared and asdict(captured.shared),
         "precision": captured.precision,
@@ -129,8 +130,8 @@ def _decode_model(model: dict[str, Any], weights: dict[str, Any], device: torch.
     precision, layers = model.get("precision", "exact"), model.get("layers", {})
     if unknown := set(layers.values()) - DTYPES.keys():
         raise ValueError(f"there is no precision {unknown.pop()!r}.")
-    state, notes = tuple(model["state"]), tuple(model["notes"])
-    return Captured(structure, tuple(variants), weights, state, notes, shared, precision, layers)
+    state, notes, ties = tuple(model["state"]), tuple(model["notes"]), dict(model.get("ties", {}))
+    return Captured(structure, tuple(variants), weights, state, notes, shared, precision, layers, ties)
 
 
 def _decode_shared(rows: Any, inputs: Any, columns: Any, bags: Any) -> Shared:

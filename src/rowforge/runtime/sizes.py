@@ -1,6 +1,7 @@
 """The input sizes for which a captured graph is right, and the generated function that holds a call to them."""
 
 import ast
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -93,9 +94,10 @@ def complaint(misfit: tuple[Any, ...], labels: Sequence[str], tensors: Sequence[
         return f"axis {axis} of {labels[index]}"
 
     if place is None:
-        pairs = zip(symbols_in(formula), causes, strict=True)
-        meaning = ", ".join(f"{symbol} is {axis_of(*at)}, here {tensors[at[0]].shape[at[1]]}" for symbol, at in pairs)
-        return f"The model was captured for {formula} only, where {meaning}."
+        names = {s: f"{labels[at]}.shape[{axis}]" for s, (at, axis) in zip(symbols_in(formula), causes, strict=True)}
+        needs = re.sub(r"s\d+", lambda symbol: names[symbol[0]], formula)
+        found = " and ".join(f"{labels[at]} has shape {list(tensors[at].shape)}" for at in dict(causes))
+        return f"{found}, but the model was captured for calls with {needs}." if causes else f"The model needs {needs}."
     problem = (
         f"{labels[place[0]]} has shape {list(tensors[place[0]].shape)}, but its axis {place[1]} has to be {needed}"
     )

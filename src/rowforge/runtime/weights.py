@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from rowforge.core.errors import BadArgument, BadInput, OutOfRange
 from rowforge.core.graph import derived_from, family, is_tensor, value, weights
 from rowforge.rewrites.precision import scales_of
+from rowforge.runtime.captured import Captured
 from rowforge.runtime.executable import Executable
 from rowforge.runtime.memory import snapshot
 from rowforge.runtime.tables import narrow_table
@@ -142,13 +143,16 @@ def _rows(name: str, table: Tensor, ids: Any, values: Any) -> tuple[Tensor, Tens
     return distinct, values[last]
 
 
-def table_named(name: Any, graphs: Iterable[fx.Graph], state: Sequence[str]) -> str:
+def table_named(name: Any, graphs: Iterable[fx.Graph], captured: Captured) -> str:
     """By its key in a state_dict, or its module's name. Rewrites may have turned its lookups into anything."""
     nodes = [node for graph in graphs for node in weights(graph)]
     tables = sorted(
-        {node.meta["weight"] for node in nodes if is_tensor(node) and value(node).ndim == 2}.intersection(state)
+        {node.meta["weight"] for node in nodes if is_tensor(node) and value(node).ndim == 2}.intersection(
+            captured.state
+        )
     )
-    if found := [table for table in tables if table in (name, f"{name}.weight")]:
+    keys = [captured.ties.get(key, key) for key in (str(name), f"{name}.weight")]
+    if found := [table for table in tables if table in keys]:
         return found[0]
     raise BadInput(f"The model has no table {name!r:.80}. Its matrices are: {', '.join(tables) or 'none':.400}.")
 
