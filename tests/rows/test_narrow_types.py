@@ -39,7 +39,11 @@ def test_an_autocast_region_runs_natively():
 
 
 def test_casts_comparisons_and_buckets_see_the_values_that_eager_rounds():
-    model = Lambda(lambda m, x: ((y := x.bfloat16()).float(), (y * 3.3).long(), y * 1.7 > 0.1, y == 0.1, y))
+    def run(m, x):
+        y = x.bfloat16()
+        return y.float(), (y * 3.3).long(), (y * 2.2).floor(), y * 1.7 > 0.1, y == 0.1, y
+
+    model = Lambda(run)
     special = [0.1, torch.nan, torch.inf, 3.4e38, 1e-40, 1 + 2**-8, 1 + 3 * 2**-8]
     x = torch.cat([torch.randn(300, 7) * 99, torch.randn(300, 7) / 9, torch.tensor([special])])
     for fast in on_every_engine(model, (x[:9],)).values():

@@ -17,6 +17,7 @@ from rowforge.rows.ir import Buffer, Product, Role, View, views, wide
 aten = torch.ops.aten
 
 BYTES = (torch.int8, torch.uint8)
+_ROUNDINGS = (aten.floor, aten.ceil, aten.trunc, aten.round)
 _LOWERINGS: dict[Any, Callable[..., Value]] = {}
 
 
@@ -88,7 +89,8 @@ class Lowering(Builder):
         if (found := self.values.get(argument)) is None:
             rows = self.analysis.cut(self.node, argument)
             found = self.load(self._operand(Source(argument, Role.INPUT if rows else Role.SHARED, rows)).view())
-        if value(argument).dtype is torch.bfloat16 and not self.dtype.is_floating_point:
+        steps = not self.dtype.is_floating_point or family(self.node) in _ROUNDINGS
+        if value(argument).dtype is torch.bfloat16 and steps:
             found = found.to(torch.bfloat16)  # A bucket or a comparison has to see the value that eager sees.
         return found.to(dtype or found.dtype)
 
