@@ -16,8 +16,11 @@ from rowforge.rewrites import (  # noqa: F401  (they register their rewrites)
     positions,
     products,
     quantized,
+    recurrent,
     shapes,
+    top,
     units,
+    windows,
 )
 from rowforge.rewrites.pieces import compute_only_what_is_used, take_parts_back
 from rowforge.rewrites.repeats import merge_repeats

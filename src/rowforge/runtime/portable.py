@@ -4,31 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from rowforge.core.graph import call, sizes, value
+from rowforge.rewrites.recurrent import lstm_layer
 from rowforge.torch_compat import OpOverload, named_arguments
 
 aten = torch.ops.aten
-
-_LSTM = 2  # oneDNN's number for it.
-
-
-def lstm_layer(
-    x: Tensor, w_input: Tensor, w_state: Tensor, b_input: Tensor, b_state: Tensor, h: Tensor, c: Tensor, *options: Any
-) -> tuple[Tensor, ...]:
-    """`aten.mkldnn_rnn_layer` on any device, and only for tensors whose sizes agree."""
-    reverse, lengths, mode, width, _, biased, *_ = options
-    weights = [w_input, w_state, *([b_input, b_state] if biased else [])]
-    expected = [(4 * width, x.shape[-1]), (4 * width, width), (4 * width,), (4 * width,)]
-    agree = all(weight.shape == shape for weight, shape in zip(weights, expected, strict=False))
-    agree = agree and x.ndim == 3 and x.numel() > 0 and h.shape == c.shape == (1, x.shape[1], width)
-    if mode != _LSTM or lengths or not agree:
-        raise ValueError("the sizes of an LSTM's tensors don't agree.")
-    y, *last = torch.lstm(x.flip(0) if reverse else x, (h, c), weights, biased, 1, 0.0, False, False, False)
-    last = [state.reshape(h.shape) for state in last]  # Without oneDNN, shape inference gives them an axis too many.
-    return y.flip(0) if reverse else y, *last, x.new_empty(0, dtype=torch.uint8)
-
 
 # A file names the kernel, and its checked form runs.
 CHECKED: dict[str, Callable[..., Any]] = {
