@@ -56,3 +56,9 @@ def test_integer_arithmetic_is_exact(dtype):
     for fast in on_every_engine(Lambda(forward), (x,)).values():
         assert fast.explain().fallback_ops == []
         torch.testing.assert_close(fast(x), forward(None, x), rtol=0, atol=0)
+
+
+def test_saturating_functions_reach_one_and_never_pass_it():
+    x = torch.cat([torch.linspace(3, 12, 20_000), torch.logspace(1.1, 38, 100)]).view(-1, 10)
+    for fast in on_every_engine(Lambda(lambda m, x: torch.stack([x.tanh(), -(-x).erf()], 2)), (x,)).values():
+        assert fast(x).max() == 1 and fast(x)[-10:].min() == 1

@@ -71,19 +71,10 @@ def _exp2m1_over_x(x: float) -> float:
     return math.expm1(x * math.log(2)) / x
 
 
-def _small_expm1(x: Val) -> Val:
+def expm1(x: Val) -> Val:
     n, p = _split_exp(x.max(-20).min(20))
     scale = _power_of_two(n)
-    return multiply_add(scale, p, scale - 1)
-
-
-def expm1(x: Val) -> Val:
-    return (x > 20).select(exp(x), _small_expm1(x))
-
-
-def tanh(x: Val) -> Val:
-    grown = _small_expm1(x.intrinsic("fabs") * 2)
-    return (grown / (grown + 2)).intrinsic("copysign", x)
+    return (x > 20).select(exp(x), multiply_add(scale, p, scale - 1))
 
 
 def _split_log(x: Val) -> tuple[Val, Val]:
@@ -148,16 +139,27 @@ def _fit(function: Callable[[float], float], degree: int, low: float, high: floa
     return list(Chebyshev.interpolate(numpy.vectorize(function), degree, (low, high)).convert(kind=Polynomial).coef)
 
 
-def _erf_over_x(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square)
+@cache
+def _fit_ratio(function: Callable[[float], float], degree: int, top: float) -> tuple[list[float], list[float]]:
+    """P and Q such that function(x) = x * P(x * x) / Q(x * x), by least squares on the relative error."""
+    x = top * numpy.sin(numpy.linspace(0, math.pi / 2, 257)[1:])
+    y, powers = numpy.vectorize(function)(x) / x, numpy.vander((x / top) ** 2, degree + 1, increasing=True)
+    terms, weights = numpy.hstack([powers, -y[:, None] * powers[:, 1:]]), 1 / y
+    for _ in range(4):  # Each round divides by the last one's Q, which the equations were multiplied by.
+        found = numpy.linalg.lstsq(terms * weights[:, None], y * weights, rcond=None)[0]
+        above, below = found[: degree + 1], numpy.r_[1, found[degree + 1 :]]
+        weights = 1 / (y * (powers @ below))
+    scales = top ** (-2.0 * numpy.arange(degree + 1))
+    return list(above * scales), list(below * scales)
 
 
-def _log_erfc_past_one(excess: float) -> float:
-    return math.log(math.erfc(1 + excess))
+def _saturating(x: Val, function: Callable[[float], float], degree: int, top: float) -> Val:
+    """An odd function that rounds to 1 from `top` on. The fit passes 1 soon after, so the limit is exact."""
+    x = x.max(-1.25 * top).min(1.25 * top)
+    square = x * x
+    above, below = (_polynomial(square, coefficients) for coefficients in _fit_ratio(function, degree, top))
+    return (x * above / below).max(-1).min(1)
 
 
-def erf(x: Val) -> Val:
-    size = x.intrinsic("fabs")
-    small = x * _polynomial(x * x, _fit(_erf_over_x, 6, 0, 1))
-    large = 1 - exp(_polynomial(size.min(4) - 1, _fit(_log_erfc_past_one, 8, 0, 3)))
-    return (size < 1).select(small, large.intrinsic("copysign", x))
+tanh = partial(_saturating, function=math.tanh, degree=4, top=9)
+erf = partial(_saturating, function=math.erf, degree=5, top=4)
