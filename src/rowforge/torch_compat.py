@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -241,6 +242,13 @@ def likeness(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
+def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """Of contiguous tensors on the CPU. It goes round the dispatcher, and takes a third of `torch.empty`'s time."""
+    from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
+
+    return partial(_empty_strided_cpu, tuple(shape), torch.empty(shape, device="meta").stride(), dtype)
+
+
 def unguarded_choice(op: Any, mode: Any) -> Any:
     """Choosing a convolution's kernel compares its sizes, which would split a model into variants for nothing."""
     chooses = op is torch.ops.aten.convolution.default and getattr(mode, "shape_env", None) is not None
@@ -263,7 +271,7 @@ def has_autocast_rule(op: OpOverload, device_type: str) -> bool:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
 def unrecorded() -> Any:
@@ -341,3 +349,20 @@ def outside_tracing() -> Iterator[None]:
     """AOTAutograd calls its compilers in a fake mode, and with the Python dispatcher on."""
     with _disable_current_modes(), torch._C._DisablePythonDispatcher():
         yield
+
+
+def _mend_lstm_tracing() -> None:
+    """torch 2.11 squeezes the wrong axis of the last state, wherever oneDNN isn't used and the batch isn't 1."""
+    from torch._decomp import decompositions
+
+    layer = decompositions.one_layer_lstm
+
+    def mended(x: torch.Tensor, hidden: Any, *args: Any, **kwargs: Any) -> Any:
+        y, last = layer(x, hidden, *args, **kwargs)
+        return y, tuple(state.reshape(first.shape) for state, first in zip(last, hidden, strict=True))
+
+    decompositions.one_layer_lstm = mended  # type: ignore[assignment]
+
+
+if torch.__version__ < (2, 13):  # type: ignore[operator]
+    _mend_lstm_tracing()

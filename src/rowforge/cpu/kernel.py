@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,8 +18,8 @@ from rowforge.rows.faults import Fault, out_of_range
 from rowforge.rows.interpret import batch_shape
 from rowforge.rows.ir import Program
 from rowforge.runtime.memory import Arena, arenas
+from rowforge.torch_compat import allocator
 
-_CPU = torch.device("cpu")
 _is_contiguous, _address = Tensor.is_contiguous, Tensor.data_ptr
 
 
@@ -49,6 +49,7 @@ class NativeKernel:
         self.worker_bytes = memory.worker_bytes
         scheduler = Scheduler(program, target, memory.block)
         self.workers, self.split = lru_cache(1024)(scheduler.workers), lru_cache(1024)(scheduler.split)
+        self._brief_rows = scheduler.brief_rows
         self.measured = [buffer.measured for buffer in program.operands if not buffer.fixed]
         self._any_measured = any(self.measured)
         self._outputs = lru_cache(1024)(self._outputs_for)
@@ -56,11 +57,7 @@ class NativeKernel:
         self.frame = struct.Struct(f"{words}q").pack
 
     def _outputs_for(self, rows: int) -> list[Callable[[], Tensor]]:
-        """`new_empty` has no keywords to parse, and so takes half the time."""
-        blanks = [torch.empty(0, dtype=out.dtype, device=_CPU) for out in self.program.outputs]
-        return [
-            partial(x.new_empty, batch_shape(out, rows)) for x, out in zip(blanks, self.program.outputs, strict=True)
-        ]
+        return [allocator(batch_shape(out, rows), out.dtype) for out in self.program.outputs]
 
     def bind(self, *fixed: Tensor) -> Any:
         kept = list(map(Tensor.contiguous, fixed))
@@ -77,13 +74,15 @@ class NativeKernel:
         else:
             words = [*map(_address, varying)]
         words += map(_address, outputs)
-        workers = cores.take(self.workers(rows, self.threads or torch.get_num_threads()))
+        brief = rows <= self._brief_rows
+        workers = 1 if brief else cores.take(self.workers(rows, self.threads or torch.get_num_threads()))
         try:
             block, team = self.split(rows, workers)
             arena = Arena.of(driver.HEADER_BYTES + workers * self.worker_bytes)
             self.function(bound[0], self.frame(arena.address, rows, block, workers, team, *words))
         finally:
-            cores.give_back(workers)
+            if not brief:
+                cores.give_back(workers)
         if arena.words[0]:
             _, step, fault, found, limit = arena.words[: len(driver.FAULT)]
             arenas.append(arena)

@@ -22,6 +22,8 @@ class Scheduler:
             buffer.nbytes for buffer in {view.buffer for view in views(tuple(wide))} if buffer.fixed
         )
         self.teamwork_pays = self.weight_bytes >= _WORTH_A_BARRIER * max(len(wide), 1)
+        # A call with so few is over before another caller would notice its core.
+        self.brief_rows = (_WORTH_A_THREAD - self.weight_bytes / _BYTES_A_CYCLE) // max(self.row_cycles, 1)
 
     def workers(self, rows: int, threads: int) -> int:
         cycles = rows * self.row_cycles + self.weight_bytes / _BYTES_A_CYCLE

@@ -139,9 +139,8 @@ class Builder:
             raise Unsupported(f"it takes a {type(operand).__name__}")
         if supported(dtype) is not torch.bool and not dtype.is_floating_point and not _fits(operand, dtype):
             raise Unsupported(f"{operand} is not an {dtype}")
-        rounded = torch.tensor(operand, dtype=torch.float64 if isinstance(operand, float) else None, device="cpu").to(
-            dtype
-        )
+        exact = torch.int64 if isinstance(operand, int) and _fits(operand, torch.int64) else torch.float64
+        rounded = torch.tensor(operand, dtype=exact, device="cpu").to(dtype)
         return Value(self, Literal(rounded.item(), wide(dtype)), ())
 
     def apply(self, op: str, *operands: Value) -> Value:

@@ -133,8 +133,8 @@ def plain(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def to_rows(x: Tensor, lead: int, rows: int, rest: int) -> Tensor:
-    """Brings the batch to the front. The reshape also proves that `x` is as large as native code will take it to be."""
-    return x.reshape(lead, rows, rest).transpose(0, 1) if lead > 1 else x.reshape(rows, rest)
+    """Brings the batch to the front. A reshape also proves that `x` is as large as native code will take it to be."""
+    return x if lead == 1 and x.numel() == rows * rest else x.reshape(lead, rows, rest).transpose(0, 1)
 
 
 def from_rows(x: Tensor, lead: int, row_shape: Sequence[int], axis: int) -> Tensor:
