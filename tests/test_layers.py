@@ -11,8 +11,8 @@ import rowforge
 
 ROOT = Path(rowforge.__file__).parent
 LAYERS = [
-    *(["__main__"], ["cli"], ["tools"], ["__init__"], ["api", "backend"], ["capture", "devices"], ["cpu", "gpu"]),
-    *(["runtime"], ["rows"], ["rewrites"], ["readers"], ["core"], ["torch_compat"]),
+    *(["__main__"], ["cli"], ["tools"], ["__init__"], ["api", "backend", "readers"], ["capture", "devices"]),
+    *(["cpu", "gpu"], ["runtime"], ["rows"], ["rewrites"], ["core"], ["torch_compat"]),
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 FILES = sorted(ROOT.rglob("*.py"))
