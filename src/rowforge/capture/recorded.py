@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from rowforge.capture.normalize import Parameter, drop_private_writes, normalize, unbind_as_selects
-from rowforge.capture.recorder import Recorder, Unrecordable, nested
+from rowforge.capture.recorder import Recorder, Unrecordable
 from rowforge.capture.symbols import Extents, refined, shared_extents
 from rowforge.capture.traced import Attempt, Spelling, Traced
 from rowforge.core.graph import copy, is_repeatable, mutates, prune, sizes, value
+from rowforge.core.trees import map_leaves
 from rowforge.torch_compat import symbolic_mode, tensors_of, tree_flatten, tree_map_only
 
 _stance = threading.RLock()
@@ -72,8 +73,8 @@ class Recorded(Traced):
                 spelled(source := call.arguments[0][0])
                 numbers.setdefault(call.result, numbers[source])
             else:
-                lines.append((call.function, nested(spelled, (call.arguments, call.result))))
-        return [*lines, nested(spelled, list(self._recorder.returned))]
+                lines.append((call.function, map_leaves(spelled, (call.arguments, call.result))))
+        return [*lines, map_leaves(spelled, list(self._recorder.returned))]
 
 
 def _sizes_if_idle(call: Any) -> Any:

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from rowforge.core.graph import is_repeatable, is_tensor, mutates, signature, size, value
 from rowforge.core.quantized import plain_form
+from rowforge.core.trees import map_leaves
 from rowforge.torch_compat import (
     FakeTensor,
     FakeTensorMode,
@@ -65,20 +66,6 @@ class _Seen:
     nodes: list[fx.Node]
     result: Any
     fakes: dict[fx.Node, Tensor]
-
-
-def nested(change: Callable[[Any], Any], tree: Any) -> Any:
-    """`tree` with each leaf changed. This takes a tenth of the time that pytrees do, and goes into slices."""
-    if isinstance(tree, torch.Size):
-        tree = tuple(tree)
-    if isinstance(tree, tuple | list):
-        items = [nested(change, item) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    if isinstance(tree, dict):
-        return {key: nested(change, item) for key, item in tree.items()}
-    if isinstance(tree, slice):
-        return slice(*nested(change, (tree.start, tree.stop, tree.step)))
-    return change(tree)
 
 
 class Recorder:
@@ -135,19 +122,19 @@ class Recorder:
         if name in _REFUSED or is_higher_order(function) or other_mode:
             self.refuse(name)
         operands: list[fx.Node] = []
-        described = repr(nested(lambda x: self._describe(x, operands), (args, kwargs)))
+        described = repr(map_leaves(lambda x: self._describe(x, operands), (args, kwargs)))
         read = _READ.findall(described)
         key = function, _READ.sub(lambda found: f"u{read.index(found[0])}", described), _autocast()
         if key in self._seen:
             result = self._repeat(self._seen[key], operands)
         else:
             self._made, before = [], data_checks(self.mode)
-            args, kwargs = nested(self._faked, (args, kwargs))
+            args, kwargs = map_leaves(self._faked, (args, kwargs))
             result = function(*args, **kwargs)
             self._own_checks += data_checks(self.mode) - before
             self._remember(key, operands, result)
         if tensors_of(result) or name == "__setitem__":
-            self.calls.append(Call(function, *nested(self._named, ((args, kwargs), result))))
+            self.calls.append(Call(function, *map_leaves(self._named, ((args, kwargs), result))))
         return result
 
     def operator(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -159,7 +146,7 @@ class Recorder:
         if torch.Tag.inplace_view in op.tags or "as_strided" in op.name():
             self.refuse(op)
         op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
-        operands = nested(self.operand, (args, kwargs))
+        operands = map_leaves(self.operand, (args, kwargs))
         with unguarded_choice(op, self.mode):
             result: Any = _pieces(self._blank, op, args) or op(*args, **kwargs)
         if isinstance(result, torch.SymFloat | torch.SymBool):
@@ -244,7 +231,7 @@ class Recorder:
         repeatable = all(is_repeatable(x) or mutates(x) for x in self._made)
         valued = any(getattr(value(x), "constant", None) is not None for x in operands)
         if fakes and closed and not valued and torchs and repeatable and not any(map(_READ.search, sized)):
-            self._seen[key] = _Seen(operands, self._made, nested(self._named, result), fakes)
+            self._seen[key] = _Seen(operands, self._made, map_leaves(self._named, result), fakes)
         self._made = []
 
     def _repeat(self, seen: _Seen, operands: list[fx.Node]) -> Any:
@@ -260,7 +247,7 @@ class Recorder:
                 self._nodes[id(fake)] = fake, copies[node]
             return value(copies[node])
 
-        return nested(fresh, seen.result)
+        return map_leaves(fresh, seen.result)
 
 
 def _pieces(blank: Callable[..., Tensor], op: OpOverload, args: Sequence[Any]) -> list[Tensor] | None:
