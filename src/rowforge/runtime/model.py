@@ -44,22 +44,12 @@ class CompiledModel:
         self.features, self.precision = features, captured.precision
         self._captured = replace(captured, weights={})
         self._flatten = captured.structure.flatten
-        graphs = [simplify(variant.graph) for variant in captured.variants]
-        sizes = [variant.sizes for variant in captured.variants]
         self._requests = captured.shared and Requests(captured.shared, captured.structure.labels)
-        if self._requests:
-            fixed = {name: x for name, x in captured.weights.items() if name not in captured.state}
-            graphs = [optimize(graph, merge=False) for graph in graphs]
-            graphs = [simplify(share_requests(graph, self._requests.shared, fixed)) for graph in graphs]
-            sizes = list(map(self._requests.sizes, sizes))
-        self._sharing_notes = [savings(graphs[0])] if self._requests else []
-        graphs = list(map(optimize, graphs))
+        sizes = [self._requests.sizes(x.sizes) if self._requests else x.sizes for x in captured.variants]
+        graphs, self._sharing_notes = _rewritten(captured)
         self._plain = [(fitting.misfit, graph) for fitting, graph in zip(sizes, graphs, strict=True)]
         borrowed = set() if copy_tables else tables(graphs)
-        narrow = Narrowing(captured.layers or {}, {})
-        if captured.layers is None:
-            own = tables(graphs).intersection(captured.state) - borrowed
-            narrow = choose(self.precision, graphs, captured.weights, own, self._calls(calibration))
+        narrow = _narrowing(captured, graphs, borrowed, self._calls(calibration))
         self._captured = replace(self._captured, layers=narrow.layers, notes=(*captured.notes, *narrow.notes))
         graphs = [narrowed(graph, narrow.layers) for graph in graphs]
         staged = {Executable(result): result.graph for result in map(stage, graphs)}
@@ -194,6 +184,24 @@ class CompiledModel:
             except BadArgument as error:
                 raise BadInput(f"In calibration batch {number}: {error}") from error
             yield fitting[0], tensors
+
+
+def _rewritten(captured: Captured) -> tuple[list[fx.Graph], list[str]]:
+    """Each variant after all the rewrites but the lossy ones, and a note on what sharing saves."""
+    graphs, notes = [simplify(variant.graph) for variant in captured.variants], []
+    if captured.shared:
+        fixed = {name: x for name, x in captured.weights.items() if name not in captured.state}
+        graphs = [simplify(share_requests(optimize(graph, merge=False), captured.shared, fixed)) for graph in graphs]
+        notes.append(savings(graphs[0]))
+    return list(map(optimize, graphs)), notes
+
+
+def _narrowing(captured: Captured, graphs: list[fx.Graph], borrowed: set[str], calls: Iterable[Call]) -> Narrowing:
+    """A file brings its choice along."""
+    if captured.layers is not None:
+        return Narrowing(captured.layers, {})
+    own = tables(graphs).intersection(captured.state) - borrowed
+    return choose(captured.precision, graphs, captured.weights, own, calls)
 
 
 def by_position(function: Callable[..., Any], keywords: list[str]) -> Callable[..., Any]:
