@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.backend.dynamo import ancestors, example, is_free, is_switch
+from rowforge.backend.dynamo import example, is_free, is_switch
+from rowforge.core.graph import ancestors
 from rowforge.torch_compat import backend_fake_mode
 
 Compiled = Callable[..., Any]

@@ -1,12 +1,11 @@
 """Questions about Dynamo's graphs. They call PyTorch's Python functions, and autograd hasn't seen them yet."""
 
-from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from rowforge.core.graph import size
+from rowforge.core.graph import ancestors, size
 from rowforge.torch_compat import MODE_SWITCHES, is_written, storage_id, tensors_of
 
 
@@ -56,16 +55,6 @@ def is_free(node: fx.Node) -> bool:
         return False
     taken = tensors_of([example(x) for x in node.all_input_nodes if isinstance(example(x), Tensor) or is_free(x)])
     return {*map(storage_id, tensors_of(example(node)))} <= {*map(storage_id, taken)}
-
-
-def ancestors(nodes: Collection[fx.Node], through: Callable[[fx.Node], bool] = lambda _: True) -> set[fx.Node]:
-    """`nodes` and what they need, followed only `through` some."""
-    found, waiting = set(nodes), list(nodes)
-    while waiting:
-        if through(node := waiting.pop()):
-            waiting += (new := [x for x in node.all_input_nodes if x not in found])
-            found.update(new)
-    return found
 
 
 def trained(graph: fx.Graph) -> set[fx.Node]:

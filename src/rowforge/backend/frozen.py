@@ -3,7 +3,8 @@
 from torch import Tensor, fx, nn
 
 from rowforge.backend.cut import Cut, Piece
-from rowforge.backend.dynamo import ancestors, changes, example, is_free, needs_gradient
+from rowforge.backend.dynamo import changes, example, is_free, needs_gradient
+from rowforge.core.graph import ancestors
 from rowforge.torch_compat import tensors_of
 
 

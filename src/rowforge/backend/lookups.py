@@ -6,7 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import fx
 
-from rowforge.backend.dynamo import ancestors, changes, needs_gradient
+from rowforge.backend.dynamo import changes, needs_gradient
+from rowforge.core.graph import ancestors
 
 
 def lookup_arguments(node: fx.Node) -> dict[str, Any]:

@@ -8,10 +8,10 @@ import torch
 from torch import fx
 
 from rowforge.backend.cut import Compiled, subgraph
-from rowforge.backend.dynamo import ancestors
 from rowforge.backend.inference import ROWS_WORTH_PACKING, Inference, Options
 from rowforge.capture.normalize import Parameter
 from rowforge.core.graph import (
+    ancestors,
     family,
     has_effect,
     is_static,

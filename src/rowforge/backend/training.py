@@ -6,11 +6,11 @@ from torch import fx
 
 from rowforge.backend import cpu
 from rowforge.backend.cut import Compiled, Cut, Piece
-from rowforge.backend.dynamo import ancestors, changes, example, is_plain
+from rowforge.backend.dynamo import changes, example, is_plain
 from rowforge.backend.frozen import cut_frozen
 from rowforge.backend.inference import Inference, Options
 from rowforge.backend.lookups import can_go_first, is_sparse
-from rowforge.core.graph import copy, is_random, mutates
+from rowforge.core.graph import ancestors, copy, is_random, mutates
 from rowforge.devices import gpu_among
 from rowforge.torch_compat import FakeTensor, is_module_state, tensors_of, with_aot_autograd, with_inductor
 

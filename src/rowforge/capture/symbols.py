@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from rowforge.capture.traced import Attempt
-from rowforge.core.graph import family, is_tensor, size, sizes, value
+from rowforge.core.graph import family, is_pointwise, is_tensor, size, sizes, value
 from rowforge.torch_compat import assumptions, tensors_of
 
 aten = torch.ops.aten
@@ -79,7 +79,7 @@ def _free(node: fx.Node) -> set[Any]:
 
 def _lines_up(node: fx.Node, sources: list[fx.Node]) -> bool:
     """With one free axis, of the same size as theirs, the operator needs that size to be the same in all of them."""
-    joins = family(node) in (aten.cat, aten.stack, aten.bmm) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    joins = family(node) in (aten.cat, aten.stack, aten.bmm) or is_pointwise(node)
     if not (joins and is_tensor(node)) or sum(not isinstance(extent, int) for extent in sizes(node)) != 1:
         return False
     return all(_free(x) == _free(node) for x in sources)

@@ -5,7 +5,7 @@ A placeholder is a weight, if its meta has "weight" (its name), or else an input
 
 import gc
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -116,6 +116,10 @@ def has_effect(node: fx.Node) -> bool:
     return mutates(node) or is_random(node) or (isinstance(node.target, OpOverload) and not schema(node.target).returns)
 
 
+def is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def is_view(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.is_view
 
@@ -156,6 +160,16 @@ def derived_from(graph: fx.Graph, sources: Iterable[fx.Node]) -> set[fx.Node]:
     for node in graph.nodes:
         if not has_effect(node) and all(argument in found for argument in node.all_input_nodes):
             found.add(node)
+    return found
+
+
+def ancestors(nodes: Collection[fx.Node], through: Callable[[fx.Node], bool] = lambda _: True) -> set[fx.Node]:
+    """`nodes` and what they need, followed only `through` some."""
+    found, waiting = set(nodes), list(nodes)
+    while waiting:
+        if through(node := waiting.pop()):
+            waiting += (new := [x for x in node.all_input_nodes if x not in found])
+            found.update(new)
     return found
 
 

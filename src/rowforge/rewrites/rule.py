@@ -10,7 +10,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from rowforge.core.graph import Size, arguments, call, derived_from, family, has_effect, prune, sizes, value
+from rowforge.core.graph import (
+    Size,
+    arguments,
+    call,
+    derived_from,
+    family,
+    has_effect,
+    is_pointwise,
+    prune,
+    sizes,
+    value,
+)
 from rowforge.core.layouts import is_pinned
 
 
@@ -27,6 +38,11 @@ class Site:
     producer: fx.Node
     index: int | None
     fixed: Container[fx.Node] = ()  # The nodes that are computed once, before any call.
+
+    @classmethod
+    def at(cls, node: fx.Node, fixed: Container[fx.Node] = ()) -> "Site":
+        made: Any = node.args if node.target is operator.getitem else (node, None)
+        return cls(node, made[0], made[1], fixed)
 
     @property
     def only_first_used(self) -> bool:
@@ -96,10 +112,9 @@ def sweep(graph: fx.Graph, rules: Rules = REWRITES, fixed: Container[fx.Node] = 
     for node in list(graph.nodes):
         if node.op != "call_function" or not node.users or is_pinned(node) or isinstance(value(node), list | tuple):
             continue
-        producer, index = node.args if node.target is operator.getitem else (node, None)
-        site = Site(node, producer, index, fixed)
+        producer = (site := Site.at(node, fixed)).producer
         candidates = rules.get(producer.target) or rules.get(family(producer)) or []
-        if torch.Tag.pointwise in getattr(producer.target, "tags", ()):
+        if is_pointwise(producer):
             candidates = [*candidates, *rules.get(torch.Tag.pointwise, ())]
         for candidate in candidates if node not in fixed else ():
             with graph.inserting_before(node):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from rowforge.core.graph import arguments, family, has_effect, is_returned, is_tensor, prune, sizes, value
+from rowforge.core.graph import arguments, family, has_effect, is_pointwise, is_returned, is_tensor, prune, sizes, value
 from rowforge.rewrites.pieces import Piece, piece_of
 from rowforge.rewrites.rule import Fixed, Site, is_simple, replace
 
@@ -33,7 +33,7 @@ def merge_products(graph: fx.Graph, fixed: Fixed) -> bool:
     if groups:
         _bring_forward(graph, fixed)
     for group in groups:
-        site = Site(first := min(group), first, None)
+        site = Site.at(first := min(group))
         with graph.inserting_before(first):
             x, weights, biases = zip(*(arguments(node).values() for node in group), strict=True)
             bias = None
@@ -64,14 +64,14 @@ def merge_pointwise(graph: fx.Graph, fixed: Fixed) -> bool:
         if changed.isdisjoint(run):  # Else it waits for the next pass.
             changed.update(user for node in run for user in node.users)
             with graph.inserting_before(run[0]):
-                _merge(Site(run[0], run[0], None), run, fixed)
+                _merge(Site.at(run[0]), run, fixed)
     prune(graph)
     return bool(runs)
 
 
 def _keys(node: fx.Node, fixed: Fixed) -> tuple[Any, Any] | None:
     """What the node is, with its slices' starts, and with their ends."""
-    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or family(node) is aten.leaky_relu
+    pointwise = is_pointwise(node) or family(node) is aten.leaky_relu
     if not pointwise or not is_tensor(node) or has_effect(node) or node in fixed:
         return None
     shape, operands = sizes(node), node.all_input_nodes

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, fx
 
-from rowforge.core.graph import is_random, is_tensor, value
+from rowforge.core.graph import is_pointwise, is_random, is_tensor, value
 from rowforge.readers import nodes
 from rowforge.readers.nodes import maker
 from rowforge.tools.static import substitute
@@ -37,7 +37,7 @@ def is_choice(node: fx.Node) -> bool:
 def is_jump(node: fx.Node) -> bool:
     if node.op != "call_function" or not is_tensor(node) or is_drawn(node) or not real_operands(node):
         return False
-    pointwise = nodes.name(node) in _CASTS or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    pointwise = nodes.name(node) in _CASTS or is_pointwise(node)
     return is_choice(node) or nodes.name(node) in _STEPS or (pointwise and not value(node).is_floating_point())
 
 
