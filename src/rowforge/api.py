@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from rowforge.capture.variants import capture
 from rowforge.core.accuracy import Inputs, Reference
 from rowforge.core.errors import BadInput, CheckFailed, RowforgeError, Unsupported
-from rowforge.devices import Compiler, has_fp8
+from rowforge.devices import Compiler, device_named, has_fp8
 from rowforge.rewrites.precision import DTYPES
 from rowforge.runtime import saved
 from rowforge.runtime.memory import Snapshots
 from rowforge.runtime.model import CompiledModel, by_position
 from rowforge.runtime.precision import check_calibration
-from rowforge.runtime.reloading import at_precision, device_named
+from rowforge.runtime.reloading import at_precision
 from rowforge.runtime.requests_option import sharing
 from rowforge.runtime.structure import has_dict, reverse_dicts
 

@@ -56,6 +56,11 @@ class Memory:
         return self.workspace + self.block * self.layout.row_bytes
 
 
+def words_of(buffer: Buffer) -> int:
+    """In the frame."""
+    return 3 if buffer.measured else 1
+
+
 def splits_columns(step: Step) -> bool:
     """A team shares out such a step by columns, so that each thread reads only its part of the weights."""
     return isinstance(step, Product) or (isinstance(step, Map) and wide_axis(coalesce(step)) is not None)
@@ -151,7 +156,7 @@ class _Driver:
         slots, cursors = {}, {True: fixed, False: varying}
         for buffer in (*self.program.operands, *self.program.outputs):
             slots[buffer] = cursors[buffer.fixed]
-            cursors[buffer.fixed] += 3 if buffer.measured else 1
+            cursors[buffer.fixed] += words_of(buffer)
         return slots
 
     def _locate(

@@ -15,7 +15,6 @@ from rowforge.cpu.schedule import Scheduler
 from rowforge.cpu.target import Target
 from rowforge.cpu.threads import cores
 from rowforge.rows.faults import Fault, out_of_range
-from rowforge.rows.interpret import batch_shape
 from rowforge.rows.ir import Program
 from rowforge.runtime.memory import Arena, arenas
 from rowforge.torch_compat import allocator
@@ -53,11 +52,13 @@ class NativeKernel:
         self.measured = [buffer.measured for buffer in program.operands if not buffer.fixed]
         self._any_measured = any(self.measured)
         self._outputs = lru_cache(1024)(self._outputs_for)
-        words = len(driver.FRAME) + len(self.measured) + 2 * sum(self.measured) + len(program.outputs)
+        words = len(driver.FRAME) + sum(
+            driver.words_of(x) for x in (*program.operands, *program.outputs) if not x.fixed
+        )
         self.frame = struct.Struct(f"{words}q").pack
 
     def _outputs_for(self, rows: int) -> list[Callable[[], Tensor]]:
-        return [allocator(batch_shape(out, rows), out.dtype) for out in self.program.outputs]
+        return [allocator(out.batch_shape(rows), out.dtype) for out in self.program.outputs]
 
     def bind(self, *fixed: Tensor) -> Any:
         kept = list(map(Tensor.contiguous, fixed))

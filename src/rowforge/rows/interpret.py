@@ -44,12 +44,7 @@ class Interpreter:
             run.memory[buffer] = torch.full((rows, buffer.size), 77).to(buffer.dtype)
         for step in self.program.steps if rows else ():
             run.step(step)
-        return [run.memory[out].reshape(batch_shape(out, rows)) for out in self.program.outputs]
-
-
-def batch_shape(buffer: Buffer, rows: int) -> tuple[int, ...]:
-    """An output's rows lie one after the other along its first axis. Only a batch of one has outputs with none."""
-    return (rows * buffer.shape[0], *buffer.shape[1:]) if buffer.shape else ()
+        return [run.memory[out].reshape(out.batch_shape(rows)) for out in self.program.outputs]
 
 
 def _multiply(source: Tensor, weight: Tensor, bits: int | None) -> Tensor:

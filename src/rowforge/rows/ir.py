@@ -55,6 +55,10 @@ class Buffer:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    def batch_shape(self, rows: int) -> tuple[int, ...]:
+        """An output's rows lie one after the other along its first axis. Only a batch of one has outputs with none."""
+        return (rows * self.shape[0], *self.shape[1:]) if self.shape else ()
+
     def view(self) -> "View":
         return View(self, 0, self.shape, tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))))
 

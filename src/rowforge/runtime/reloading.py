@@ -2,27 +2,11 @@
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from rowforge.core.errors import BadInput, Unsupported
 from rowforge.core.graph import is_tensor, value, weights
 from rowforge.rewrites.precision import scales_of
 from rowforge.runtime.captured import Captured
-
-
-def device_named(name: str | torch.device | None) -> torch.device | None:
-    try:
-        device = None if name is None else torch.device(name)
-    except (RuntimeError, TypeError):
-        raise BadInput(f"{name!r} is not a device. There are cpu and cuda.") from None
-    if device is None or device.type == "cpu":
-        return device and torch.device("cpu")
-    if device.type != "cuda":
-        raise Unsupported(f"A model can't run on {device}. There are cpu and cuda.")
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise Unsupported(f"{device} is asked for, but PyTorch finds {torch.cuda.device_count() or 'no'} GPU here.")
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
 def at_precision(captured: Captured, precision: str | None, *, has_fp8: bool) -> Captured:

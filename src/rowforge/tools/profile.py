@@ -89,7 +89,7 @@ class _Clock:
         words = [word for (word,) in struct.iter_unpack("q", self.frame)]
         at, lengths = len(driver.FRAME), {}
         for buffer in (x for x in self.kernel.program.operands if not x.fixed):
-            at += 3 if buffer.measured else 1
+            at += driver.words_of(buffer)
             lengths[buffer] = words[at - 1]
         return words[driver.FRAME.index("rows")], lengths
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from llvmlite import binding
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from rowforge.runtime.cpus import has_vnni
 from rowforge.tools.bench.jobs import Flat, Job
 from rowforge.torch_compat import tensors_of
 
@@ -21,7 +21,7 @@ _linear = F.linear
 
 def _saturates() -> bool:
     """Without VNNI, the peers add pairs of products in 16 bits, and are right only if one factor has seven."""
-    return not any(binding.get_host_cpu_features().get(name) for name in ("avx512vnni", "avxvnni"))
+    return not has_vnni()
 
 
 def int8_module(job: Job, flat: Flat) -> nn.Module:
