@@ -110,9 +110,9 @@ def test_so_does_a_sequence_of_any_length():
 
 
 def test_an_image_model_has_one_path_and_no_norms():
-    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2), nn.Conv2d(8, 4, 1)
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(20), nn.Conv2d(8, 4, 1)
     plan = assert_matches_eager(
-        lively(nn.Sequential(*layers, nn.Flatten(), nn.Linear(36, 5))), floats([3, 8, 8]), (1, 20)
+        lively(nn.Sequential(*layers, nn.Flatten(), nn.Linear(36, 5))), floats([3, 64, 64]), (1, 3)
     )
     assert not any("norm" in x.op for x in plan.fallback_ops) and not plan.notes and products(plan) == ["36 to 5"]
 

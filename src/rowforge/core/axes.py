@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from rowforge.core import ops
-from rowforge.core.graph import arguments, family, is_tensor, sizes, value
+from rowforge.core.graph import arguments, family, is_pointwise, is_tensor, sizes, value
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ def carried_axes(node: fx.Node) -> Carried | None:
 
 
 def has_rule(node: fx.Node) -> bool:
-    return family(node) in _RULES or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return family(node) in _RULES or is_pointwise(node)
 
 
 def reduced_axes(x: fx.Node, dims: int | Sequence[int] | None) -> list[int]:

@@ -9,6 +9,7 @@ from rowforge.core.layouts import remember_layouts
 from rowforge.rewrites import (  # noqa: F401  (they register their rewrites)
     attention,
     compounds,
+    encoders,
     folding,
     jagged,
     lookups,

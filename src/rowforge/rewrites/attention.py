@@ -1,4 +1,4 @@
-"""Attention over a short history, and 1x1 convolutions, as the products that they are."""
+"""Attention over a short history, as the products that it is."""
 
 import math
 from typing import Any
@@ -33,18 +33,3 @@ def short_attention_as_products(site: Site, q: fx.Node, k: fx.Node, v: fx.Node, 
         scores = site.call(aten.masked_fill.Scalar, scores, site.call(aten.triu.default, later, 1), -math.inf)
     weights = site.reshape(site.call(aten._safe_softmax.default, scores, -1), (batch * heads, queries, keys))
     return cast(site.reshape(site.call(aten.bmm.default, weights, v), sizes(site.node)), value(site.node).dtype)
-
-
-@rewrite(Fidelity.REASSOCIATES, aten.convolution.default)
-def one_by_one_as_linear(site: Site, x: fx.Node, weight: fx.Node, bias: Any, *options: Any) -> fx.Node | None:
-    """Among the larger convolutions of an image model, it had better stay with them."""
-    stride, padding, _, transposed, _, groups = options
-    kernels = site.node.graph.find_nodes(op="call_function", target=aten.convolution.default)
-    if transposed or groups != 1 or set(stride) != {1} or any(padding) or not value(x).is_cpu:
-        return None
-    small = fits_a_row(sizes(x)) and fits_a_row(sizes(site.node))
-    if not small or any(set(sizes(other.args[1])[2:]) != {1} for other in kernels):
-        return None
-    turned = site.call(aten.permute.default, site.reshape(x, (*sizes(x)[:2], math.prod(sizes(x)[2:]))), [0, 2, 1])
-    product = site.call(aten.linear.default, turned, site.reshape(weight, sizes(weight)[:2]), bias)
-    return site.reshape(site.call(aten.permute.default, product, [0, 2, 1]), sizes(site.node))

@@ -11,6 +11,7 @@ from rowforge.core.graph import (
     arguments,
     family,
     has_effect,
+    is_pointwise,
     is_returned,
     is_static,
     is_tensor,
@@ -117,7 +118,7 @@ def take_parts_back(graph: fx.Graph) -> None:
 
 
 def _as(user: fx.Node, x: fx.Node) -> fx.Node:
-    return x if sizes(x) == sizes(user) else Site(user, user, None).reshape(x, sizes(user))
+    return x if sizes(x) == sizes(user) else Site.at(user).reshape(x, sizes(user))
 
 
 def compute_only_what_is_used(graph: fx.Graph, fixed: Fixed) -> None:
@@ -131,7 +132,7 @@ def compute_only_what_is_used(graph: fx.Graph, fixed: Fixed) -> None:
         if len(node.users) > 1 and is_returned(node):
             continue
         with graph.inserting_before(node):
-            narrow = _narrowed(Site(node, node, None), piece, axes)
+            narrow = _narrowed(Site.at(node), piece, axes)
             for user in list(node.users):
                 replace(user, _as(user, narrow))
         graph.erase_node(node)
@@ -145,8 +146,7 @@ def _source_axes(node: fx.Node, axis: int) -> dict[fx.Node, int] | None:
         before = math.prod(sizes(node)[:axis])
         found = [at for at, n in enumerate(sizes(x)) if n == extent and math.prod(sizes(x)[:at]) == before]
         return {x: found[0]} if found else None
-    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    carried = carried_axes(node) if is_tensor(node) and (pointwise or family(node) in _NARROWED) else None
+    carried = carried_axes(node) if is_tensor(node) and (is_pointwise(node) or family(node) in _NARROWED) else None
     places = [(x, list(axes).index(axis) if axis in axes else None) for x, axes in carried or ()]
     if all(at is None for _, at in places) or len(set(places)) != len(dict(places)):
         return None

@@ -1,7 +1,6 @@
 """Makes each token a row of its own, where a whole sequence wouldn't fit in cache."""
 
 import math
-import operator
 
 import torch
 from torch import fx
@@ -38,7 +37,7 @@ def cut_into_tokens(graph: fx.Graph, fixed: Fixed) -> None:
     for node in list(graph.nodes) if sequences else ():
         if not is_tensor(node) or node in fixed or is_pinned(node):
             continue
-        site, shape = Site(node, *node.args) if node.target is operator.getitem else Site(node, node, None), sizes(node)
+        site, shape = Site.at(node), sizes(node)
         with graph.inserting_before(node):
             if site.producer in attentions:
                 if (leading := shape[:3:2]) in sequences and (tokens := _attend(site)):

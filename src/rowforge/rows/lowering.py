@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from rowforge.core.errors import Unsupported
-from rowforge.core.graph import arguments, family, is_static, is_tensor, sizes, value
+from rowforge.core.graph import ancestors, arguments, family, is_static, is_tensor, sizes, value
 from rowforge.core.rowwise import NO_RULE, VARIES, Analysis, Rows, row_shape
 from rowforge.rows.builder import Builder, Value
 from rowforge.rows.ir import Buffer, Product, Role, View, views, wide
@@ -109,12 +109,8 @@ class Lowering(Builder):
 
     def label(self, node: fx.Node) -> str:
         """Names the arguments of the model that `node` comes from, for an error message."""
-        seen, waiting = {node}, [node]
-        while waiting:
-            parents = [x for x in waiting.pop().all_input_nodes if is_tensor(x) and x not in seen]
-            seen.update(parents)
-            waiting += parents
-        return ", ".join(sorted(x.meta["argument"] for x in seen if "argument" in x.meta)) or node.name
+        seen = ancestors([node], lambda x: x is node or is_tensor(x))
+        return ", ".join(sorted(x.meta["argument"] for x in seen if is_tensor(x) and "argument" in x.meta)) or node.name
 
     def _operand(self, source: Source) -> Buffer:
         if source not in self.operands:
