@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -16,9 +17,9 @@ from rowforge.runtime.cache import cached
 _libraries = itertools.count()
 
 
-def object_code(program: Program, target: Target) -> bytes:
+def object_code(source: Any, target: Target) -> bytes:
     machine = target_machine(target)
-    return machine.emit_object(optimize(driver.emit(program, target), machine))
+    return machine.emit_object(optimize(source, machine))
 
 
 def optimize(source: Any, machine: Any) -> Any:
@@ -40,9 +41,13 @@ def target_machine(target: Target) -> Any:
 
 
 def load(program: Program, target: Target) -> Any:
-    """Calling the result releases the GIL."""
-    key = repr((program, target, binding.get_process_triple(), llvmlite.__version__, binding.llvm_version_info))
-    builder = binding.JITLibraryBuilder().add_object_img(cached(key, lambda: object_code(program, target)))
+    return load_module(program, lambda: driver.emit(program, target), target)
+
+
+def load_module(subject: Any, emit: Callable[[], Any], target: Target) -> Any:
+    """`subject` decides what `emit` gives. Calling the result releases the GIL."""
+    key = repr((subject, target, binding.get_process_triple(), llvmlite.__version__, binding.llvm_version_info))
+    builder = binding.JITLibraryBuilder().add_object_img(cached(key, lambda: object_code(emit(), target)))
     for name, address in threads.openmp_symbols().items():
         builder.import_symbol(name, address)
     library = builder.add_current_process().export_symbol(driver.ENTRY).link(_jit(), f"rowforge{next(_libraries)}")

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowforge.cpu import driver, jit
+from rowforge.cpu import driver, jit, repack
+from rowforge.cpu.panels import Panels
 from rowforge.cpu.products import packing
 from rowforge.cpu.schedule import Scheduler
 from rowforge.cpu.target import Target
@@ -34,7 +35,8 @@ class Cpu:
         return self.target.name
 
     def pack(self, weight: Tensor, bits: int | None) -> Tensor:
-        return packing(self.target, weight.shape, weight.dtype, bits).pack(weight)
+        layout = packing(self.target, weight.shape, weight.dtype, bits)
+        return repack.pack(layout, weight) if isinstance(layout, Panels) else layout.pack(weight)
 
     def kernel(self, program: Program) -> "NativeKernel":
         return NativeKernel(program, self.target, self.threads)

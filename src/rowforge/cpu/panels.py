@@ -10,15 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
 from rowforge.cpu.code import BIT, F32, I64, Code, Pointer, Val, Variable
 from rowforge.cpu.expressions import ELEMENTS
 from rowforge.cpu.maths import multiply_add
 from rowforge.cpu.target import Target
 from rowforge.rows.layout import LINE
-from rowforge.runtime.memory import allocate
 
 DEPTH = 64  # The bits in a mask.
 _LINES_A_PAGE = 4096 // LINE
@@ -49,18 +46,6 @@ class Panels:
         """Across a panel of so many columns, padded so that dense tiles divide it."""
         vectors = -(-columns // self.target.lanes)
         return vectors + (vectors > 1 and _tile_vectors(self.target, vectors) == 1)
-
-    def pack(self, weight: Tensor) -> Tensor:
-        depth, rest = weight.shape[1], self.columns % self.width
-        columns = self.columns - rest + self.vectors(rest) * self.target.lanes
-        packed = allocate((self.header + depth * columns,), weight.dtype)
-        packed[0] = weight.sum()
-        blocks = packed[self.header :].split(depth * self.width)
-        for block, panel in zip(blocks, weight.split(self.width), strict=True):
-            padding = len(block) // depth - len(panel)
-            # ATen transposes quickly only into a contiguous matrix.
-            block.view(depth, -1).copy_((functional.pad(panel, (0, 0, 0, padding)) if padding else panel).T)
-        return packed
 
 
 def _tile_vectors(target: Target, vectors: int) -> int:
