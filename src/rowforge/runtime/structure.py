@@ -81,9 +81,8 @@ class Structure:
         self._source = source = Source("args, kwargs")
         self._tensors: list[str] = []
         keywords = source.name(frozenset(kwargs))
-        source.add(
-            f"if len(args) != {len(args)} or kwargs.keys() != {keywords}: {source.name(self._miscall)}(args, kwargs)"
-        )
+        source.add(f"if len(args) != {len(args)} or kwargs.keys() != {keywords}:")
+        source.add(f"    args, kwargs = {source.name(self._rebound)}(args, kwargs)")
         for index, (label, part) in enumerate(args.items()):
             self._take(f"args[{index}]", part, label)
         for label, part in kwargs.items():
@@ -151,7 +150,11 @@ class Structure:
         else:
             require(f"type({x}) is {source.name(type(part))} and {x} == {source.name(part)}")
 
-    def _miscall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+    def _rebound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A call may name what the example gave by position, as `model(**batch)` does."""
+        named = list(self.args)[len(args) :]
+        if len(args) <= len(self.args) and kwargs.keys() == {*named, *self.kwargs}:
+            return (*args, *map(kwargs.get, named)), kwargs
         expected = ", ".join([*self.args, *(f"{name}=" for name in self.kwargs)])
         given = ", ".join([f"{len(args)} by position", *(f"{name}=" for name in kwargs)])
         raise BadArgument(f"Pass the arguments as in the example: ({expected}). This call has {given}.")
