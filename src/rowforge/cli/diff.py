@@ -9,6 +9,7 @@ import typer
 from rowforge.cli import options
 from rowforge.cli.output import Json, print_json, results, working
 from rowforge.core.errors import BadInput
+from rowforge.tools.words import arithmetic, count
 
 if TYPE_CHECKING:
     from rowforge.readers import Graph
@@ -63,7 +64,7 @@ def _pair(sources: list["Source"], numbers: list[int]) -> list["Graph"]:
         for source, graphs in zip(sources, held, strict=True):
             if len(graphs) != wanted:
                 advice = "Name a second source" if len(graphs) < wanted else "Say which to compare, as in --graph 1,2"
-                raise BadInput(f"{source.name} holds {len(graphs)} graph{'s' * (len(graphs) > 1)}. {advice}.")
+                raise BadInput(f"{source.name} holds {count(len(graphs), 'graph')}. {advice}.")
         return [graph for graphs in held for graph in graphs.values()]
     for at in (0, -1):
         if numbers[at] not in held[at]:
@@ -72,8 +73,6 @@ def _pair(sources: list["Source"], numbers: list[int]) -> list["Graph"]:
 
 
 def _lines(found: "Difference") -> Iterator[str]:
-    from rowforge.tools.words import arithmetic, count
-
     for letter, side in (("A", found.old), ("B", found.new)):
         yield f"{letter}  {side.where}: {count(side.operators, 'operator')}, {arithmetic(side.flops)}"
     yield "The two graphs are the same." if found.same else "The graphs differ."

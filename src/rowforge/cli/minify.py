@@ -11,6 +11,7 @@ import typer
 
 from rowforge.cli import options
 from rowforge.cli.output import Json, check_destination, messages, print_json, results, working
+from rowforge.tools.words import count
 
 if TYPE_CHECKING:
     from rowforge.tools.faults.minify import Minified
@@ -62,8 +63,6 @@ def minify(
 
 
 def _lines(result: "Minified", backend: str) -> Iterator[str]:
-    from rowforge.tools.words import count
-
     if result.interrupted:
         yield f"Interrupted. {'The file holds the best so far' if result.file else 'No failure had been found'}."
     elif not result.file:

@@ -11,6 +11,7 @@ import typer
 
 from rowforge.cli import options
 from rowforge.cli.output import Json, messages, print_json, results, working
+from rowforge.tools.words import count, figure
 
 if TYPE_CHECKING:
     from rowforge.tools.run import Outcome
@@ -54,8 +55,6 @@ def run(
 
 
 def _lines(outcome: "Outcome") -> Iterator[str]:
-    from rowforge.tools.words import count, figure
-
     batch = f", batch {outcome.batch}" if outcome.batch else ""
     yield f"{outcome.source}{batch}, {outcome.device}, {count(outcome.threads, 'thread')}, {outcome.precision}"
     if outcome.passed and outcome.excuses:

@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from rowforge.cli.extras import progress_bar, require_extra
+from rowforge.cli.extras import Columns, Criteo, Decimal, Encoding, Names, columns, progress_bar, require_extra, split
 from rowforge.cli.output import Json, print_json, results, working
-from rowforge.cli.train import Columns, columns, split
 from rowforge.core.errors import BadInput
 
 _ADDRESS = "With --ray, the cluster to join. Without it, a local one is started."
@@ -21,10 +20,10 @@ def score(
     out: Annotated[Path, typer.Option("--out", metavar="OUT", help="A .csv, .tsv or .parquet file, or a new folder.")],
     address: Annotated[str | None, typer.Argument(metavar="[ADDRESS]", help=_ADDRESS, show_default=False)] = None,
     keep: Annotated[Columns, columns("--keep", "Copied to the output, before the score.")] = None,
-    names: Annotated[Columns, columns("--names", "All the columns of a file that has no header.")] = None,
-    criteo: Annotated[bool, typer.Option("--criteo", help="No header: label, I1 to I13, C1 to C26.")] = False,
-    encoding: Annotated[str, typer.Option(help="Of a text file.")] = "utf-8",
-    decimal: Annotated[str, typer.Option(help="The decimal mark.")] = ".",
+    names: Names = None,
+    criteo: Criteo = False,
+    encoding: Encoding = "utf-8",
+    decimal: Decimal = ".",
     precision: Annotated[str | None, typer.Option(help="exact, bf16, int8 or fp8. By default, the file's.")] = None,
     device: Annotated[str | None, typer.Option(help="cpu or cuda. By default, where the model was saved.")] = None,
     ray: Annotated[bool, typer.Option("--ray", help="Score on Ray Data. An ADDRESS may follow.")] = False,

@@ -9,6 +9,8 @@ import typer
 from rowforge.cli import options
 from rowforge.cli.output import Html, Json, check_destination, messages, print_json, results, working
 from rowforge.core.errors import BadInput
+from rowforge.tools import words
+from rowforge.tools.words import arithmetic, count, figure
 
 if TYPE_CHECKING:
     from rowforge.readers import Graph
@@ -102,8 +104,6 @@ def _script(source: "Source", graph: "Graph", among: int) -> str:
 
 
 def _times(number: int, profile: "Profile") -> Iterator[str]:
-    from rowforge.tools.words import count, figure
-
     def row(name: str, ms: float, floor: float | None, detail: str = "") -> tuple[str, ...]:
         least = (figure(floor), f"{ms / floor:.2f}") if floor else ("", "")
         return name, figure(ms), f"{ms / profile.ms:.0%}", *least, detail
@@ -127,14 +127,14 @@ def _lines(number: int, summary: "Summary") -> Iterator[str]:
 
 
 def _facts(summary: "Summary") -> dict[str, list[str]]:
-    from rowforge.tools.words import arithmetic, count, size
-
     return {
         "inputs": _some([f"{name}: {kind}" for name, kind in summary.inputs.items()]),
         "outputs": _some([str(kind) for kind in summary.outputs]),
-        "weights": [f"{summary.weights:,} in {count(summary.weight_tensors, 'tensor')}, {size(summary.weight_bytes)}"],
+        "weights": [
+            f"{summary.weights:,} in {count(summary.weight_tensors, 'tensor')}, {words.size(summary.weight_bytes)}"
+        ],
         "products": [arithmetic(summary.flops)],
-        "memory": [f"{size(summary.memory_bytes)} for one run in PyTorch"],
+        "memory": [f"{words.size(summary.memory_bytes)} for one run in PyTorch"],
         "operators": [", ".join(f"{times} {name}" for name, times in summary.operators.items())],
         "notes": summary.notes,
     }

@@ -6,18 +6,8 @@ from typing import Annotated
 
 import typer
 
-from rowforge.cli.extras import progress_bar, require_extra
+from rowforge.cli.extras import Columns, Criteo, Decimal, Encoding, Names, columns, progress_bar, require_extra, split
 from rowforge.cli.output import Json, print_json, results, working
-
-Columns = list[str] | None
-
-
-def columns(flag: str, about: str) -> typer.models.OptionInfo:
-    return typer.Option(flag, metavar="A,B", help=about, rich_help_panel="Columns")
-
-
-def split(lists: Columns) -> tuple[str, ...]:
-    return tuple(name.strip() for names in lists or () for name in names.split(",") if name.strip())
 
 
 def train(
@@ -29,12 +19,12 @@ def train(
     sparse: Annotated[Columns, columns("--sparse", "Ids and categories.")] = None,
     dense: Annotated[Columns, columns("--dense", "Numbers.")] = None,
     user: Annotated[Columns, columns("--user", "Those of them that belong to the request.")] = None,
-    names: Annotated[Columns, columns("--names", "All the columns of a file that has no header.")] = None,
-    criteo: Annotated[bool, typer.Option("--criteo", help="No header: label, I1 to I13, C1 to C26.")] = False,
+    names: Names = None,
+    criteo: Criteo = False,
     threshold: Annotated[float | None, typer.Option(help="A label of this or more is positive.")] = None,
     separator: Annotated[str, typer.Option(help="Between the values of a multi-valued cell.")] = "|",
-    encoding: Annotated[str, typer.Option(help="Of a text file.")] = "utf-8",
-    decimal: Annotated[str, typer.Option(help="The decimal mark.")] = ".",
+    encoding: Encoding = "utf-8",
+    decimal: Decimal = ".",
     buckets: Annotated[int, typer.Option(min=1, max=1 << 28, help="Rows of a table whose ids are hashed.")] = 1 << 19,
     width: Annotated[int, typer.Option(min=2, max=1024, help="Of an embedding.")] = 16,
     batch: Annotated[int | None, typer.Option(min=1, help="Rows a step. By default, by the table's size.")] = None,

@@ -1,4 +1,4 @@
-"""From columns to the arguments of any model. docs/scoring.md defines the description that `save` is given."""
+"""From columns to the arguments of any model. docs/features.md defines the description that `save` is given."""
 
 import json
 from collections.abc import Iterator

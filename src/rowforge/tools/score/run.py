@@ -15,7 +15,7 @@ from rowforge.runtime.files import replacing
 from rowforge.tools.score import writers
 from rowforge.tools.score.parts import Piece, pieces_of, sample
 from rowforge.tools.score.work import Recipe, on_threads
-from rowforge.tools.train.rows import Rows
+from rowforge.tools.train.rows import Rows, tracked
 from rowforge.tools.train.tables import Layout
 
 
@@ -73,7 +73,7 @@ def score(job: Job, progress: Progress | None = None) -> Report:
     counts = [piece.rows for piece in pieces]
     total = None if None in counts else sum(filter(None, counts))
     if calibrates and scorer.model.precision != "int8":
-        drawn = sample(_tracked((rows for piece in pieces for rows in piece), progress, "Sampling", total))
+        drawn = sample(tracked((rows for piece in pieces for rows in piece), progress, "Sampling", total))
         _require_rows(job, len(drawn))
         recipe = replace(recipe, options=recipe.options | {"precision": "int8", "calibration": drawn})
         scorer = scorer if job.ray else recipe.scorer()
@@ -89,7 +89,7 @@ def score(job: Job, progress: Progress | None = None) -> Report:
         report.notes += scorer.features.unseen(rows)
     try:
         with closing(batches), replacing(job.out) as temporary:
-            counted = _counted(_tracked(batches, progress, "Scoring", total), job, report)
+            counted = _counted(tracked(batches, progress, "Scoring", total), job, report)
             if job.writes_folder:
                 _write_folder(temporary, job, pieces, counted)
             else:
@@ -112,14 +112,6 @@ def _write_folder(folder: Path, job: Job, pieces: list[Piece], batches: Iterable
         path.parent.mkdir(parents=True, exist_ok=True)
         kind = ".parquet" if not table.header else ".tsv" if table.header.delimiter == "\t" else ".csv"
         writers.write(path, kind, (rows.batch for rows in run), job.layout.decimal)
-
-
-def _tracked(batches: Iterable[Rows], progress: Progress, doing: str, total: int | None) -> Iterator[Rows]:
-    bar = progress.add_task(doing, total=total)
-    for rows in batches:
-        yield rows
-        progress.advance(bar, len(rows))
-    progress.remove_task(bar)
 
 
 def _counted(batches: Iterable[Rows], job: Job, report: Report) -> Iterator[Rows]:

@@ -11,7 +11,7 @@ from rowforge.tools.train.encoding import Encoding, Sparse, as_tensors
 from rowforge.tools.train.ids import UNKNOWN
 from rowforge.tools.train.options import Job, Task
 from rowforge.tools.train.ranks import ALONE, Ranks
-from rowforge.tools.train.rows import Rows
+from rowforge.tools.train.rows import tracked
 from rowforge.tools.train.split import Split
 from rowforge.tools.train.spool import Spool
 from rowforge.tools.train.survey import survey
@@ -47,14 +47,6 @@ class Dataset:
             yield "The test rows don't have both classes, so there is no AUC."
 
 
-def tracked(table: Table, progress: Progress, doing: str, total: int | None = None) -> Iterator[Rows]:
-    bar = progress.add_task(f"{doing} {table.path.name}", total=total)
-    for rows in table:
-        yield rows
-        progress.advance(bar, len(rows))
-    progress.remove_task(bar)
-
-
 def require_both_classes(table: Table, task: Task, positives: int, rows: int) -> None:
     if not 0 < positives < rows:
         advice = "Training needs both classes." if task.threshold is None else "Choose another --threshold."
@@ -69,18 +61,18 @@ def prepare(job: Job, progress: Progress, ranks: Ranks = ALONE) -> Iterator[Data
     table = Table(job.table, task.columns, job.layout)
     test_table = Table(job.test, task.columns, job.layout) if job.test else None
     split = Split(seed, test_share=0) if test_table else Split(seed)
-    found = survey(tracked(table, progress, "Reading"), task, split)
+    found = survey(tracked(table, progress, f"Reading {table.path.name}"), task, split)
     require_both_classes(table, task, found.positives, found.rows)
     split, encoding = split.for_table_of(found.rows), found.encoding
     with ExitStack() as files:
         sharers = ranks, ranks, ALONE if ranks.leads else ranks  # The first rank tests the saved model by itself.
         training, validation, test = (files.enter_context(closing(Spool(job.out.parent, each))) for each in sharers)
-        for rows, draws in split.draws(tracked(table, progress, "Encoding", found.rows)):
+        for rows, draws in split.draws(tracked(table, progress, f"Encoding {table.path.name}", found.rows)):
             encoded, labels = encoding.encode(rows), rows.labels(task.label, task.threshold)
             training.add(encoded, labels, split.trains(draws))
             validation.add(encoded, labels, split.validates(draws))
             test.add(encoded, labels, split.tests(draws))
-        for rows in tracked(test_table, progress, "Encoding") if test_table else ():
+        for rows in tracked(test_table, progress, f"Encoding {test_table.path.name}") if test_table else ():
             test.add(encoding.encode(rows), rows.labels(task.label, task.threshold), np.ones(len(rows), bool))
         if not (0 < training.positives < training.rows and validation.rows and test.rows):
             raise BadInput(

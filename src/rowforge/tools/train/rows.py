@@ -1,10 +1,12 @@
 """The values of a batch of rows. A value reads the same whether it came as text or typed, from CSV or Parquet."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from rich.progress import Progress
 
 from rowforge.core.errors import BadInput
 
@@ -137,3 +139,11 @@ class Rows:
             return spelled(values)
         except pa.ArrowException as error:
             raise BadInput(f"{self.source}: column `{column}`, of type {values.type}, can't be used: {error}") from None
+
+
+def tracked(batches: Iterable[Rows], progress: Progress, doing: str, total: int | None = None) -> Iterator[Rows]:
+    bar = progress.add_task(doing, total=total)
+    for rows in batches:
+        yield rows
+        progress.advance(bar, len(rows))
+    progress.remove_task(bar)
