@@ -50,6 +50,14 @@ def test_a_norm_over_part_of_a_row_stores_only_its_statistics(gpu):
     assert gpu.steps(gpu.matches_eager(model, rows((24,)))) == ["rowwise", "rowwise"]
 
 
+def test_a_norm_of_equal_values_is_zero_and_a_whole_quotient_is_whole(gpu):
+    model = gpu.model(lambda w, x, y: (F.layer_norm(x + 1, [100], eps=1e-12), x * y / y))
+    fast = gpu.matches_eager(model, lambda n: (torch.randn(n, 100), torch.rand(n, 1) + 1))
+    whole = gpu.put(torch.arange(1.0, 400)[:, None])
+    assert not fast(whole.expand(-1, 100) * 1000.1, whole)[0].any()
+    assert torch.equal(fast(whole.expand(-1, 100), whole)[1], whole.expand(-1, 100))
+
+
 def test_a_long_chain_is_cut_into_several_kernels(gpu):
     def chain(w, x):
         for _ in range(60):

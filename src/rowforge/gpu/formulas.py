@@ -73,6 +73,8 @@ def formula(node: fx.Node) -> str | None:
         return _POWERS.get(given["exponent"])
     if kind is aten._to_copy:
         return "{self}"
+    if node.target is aten.div.Tensor and is_tensor(given["other"]):
+        return "tl.div_rn({self}, {other})"  # With `/`, a whole quotient may fall just short.
     if node.target is aten.round.default:
         return _ROUND
     if kind is aten.clamp:

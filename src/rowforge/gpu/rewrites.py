@@ -96,6 +96,12 @@ def _mean_square(site: Site, x: fx.Node) -> fx.Node:
     return _mean(site, site.call(aten.mul.Tensor, x, x))
 
 
+def _centred(site: Site, x: fx.Node) -> fx.Node:
+    """The mean is taken of distances from the first value, so that equal values give exactly zero, as in ATen."""
+    distances = site.call(aten.sub.Tensor, x, site.call(aten.slice.Tensor, x, -1, 0, 1))
+    return site.call(aten.sub.Tensor, distances, _mean(site, distances))
+
+
 def norm_as_arithmetic(site: Site) -> fx.Node | None:
     kind, given = family(site.producer), arguments(site.producer)
     if kind not in (aten._fused_rms_norm, aten.layer_norm) or site.index:
@@ -103,8 +109,7 @@ def norm_as_arithmetic(site: Site) -> fx.Node | None:
     if len(given["normalized_shape"]) != 1 or not _has_short_rows(given["input"]):
         return None
     x = cast(given["input"], torch.float32)
-    if kind is aten.layer_norm:
-        x = site.call(aten.sub.Tensor, x, _mean(site, x))
+    x = _centred(site, x) if kind is aten.layer_norm else x
     eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
     scale = site.call(aten.rsqrt.default, site.call(aten.add.Tensor, _mean_square(site, x), eps))
     x = site.call(aten.mul.Tensor, x, scale)
@@ -120,8 +125,7 @@ def variance_as_arithmetic(site: Site) -> fx.Node | None:
     if not _has_short_rows(x) or reduced_axes(x, dims) != [value(x).ndim - 1] or correction != 0 or not keep:
         return None
     x = cast(x, torch.float32)
-    mean = _mean(site, x)
-    result = mean if site.index else _mean_square(site, site.call(aten.sub.Tensor, x, mean))
+    result = _mean(site, x) if site.index else _mean_square(site, _centred(site, x))
     return cast(result, value(site.node).dtype)
 
 
