@@ -146,8 +146,35 @@ class RandomRanker(RandomModel):
         if x.ndim < 3:
             return None
         kinds, width = ((nn.Conv1d, nn.BatchNorm1d), (nn.Conv2d, nn.BatchNorm2d))[x.ndim - 3], self.width()
-        layer = self.normalized(kinds[0](x.shape[1], width, 1), kinds[1](width))
-        return lambda x, y, _: layer(x)
+        kernel, stride, dilation = (self.random.choices((1, 1, 2, 3), k=x.ndim - 2) for _ in range(3))
+        padding = [
+            (k - 1) * d // 2 + 1 if (k - 1) * d >= n else self.random.randrange(k)
+            for k, d, n in zip(kernel, dilation, x.shape[2:], strict=True)
+        ]
+        width, groups = self.random.choice(((width, 1), (width, 1), (x.shape[1], x.shape[1])))
+        convolution = kinds[0](x.shape[1], width, kernel, stride, padding, dilation, groups)
+        layer = self.normalized(convolution, kinds[1](width))
+        return (lambda x, y, _: layer(x)) if layer.eval()(x)[0].numel() <= 2000 and x[0].numel() <= 2000 else None
+
+    def make_window(self, x, y):
+        if x.ndim != 3 or x.shape[2] < 3:
+            return None
+        extent, stride = self.random.choice((2, 3)), self.random.choice((1, 2, 3))
+        return self.random.choice(
+            (
+                lambda x, y, _: F.max_pool1d(x, extent, stride, 1),
+                lambda x, y, _: F.avg_pool1d(x, extent, stride, stride % 2),
+                lambda x, y, _: F.adaptive_max_pool1d(x, 1),
+                lambda x, y, _: x.unfold(2, extent, stride) * 2,
+            )
+        )
+
+    def make_recurrence(self, x, y):
+        if x.ndim != 3 or x.shape[1] > 3:
+            return None
+        kind, both = self.random.choice((nn.LSTM, nn.GRU)), self.random.random() < 0.3
+        cell = self.part(kind(x.shape[2], self.small(), batch_first=True, bidirectional=both))
+        return lambda x, y, _: cell(x)[0]
 
     def make_contraction(self, x, y):
         if x.ndim != 3:

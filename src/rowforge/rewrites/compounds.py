@@ -88,7 +88,10 @@ def triangle_as_mask(site: Site, x: fx.Node, diagonal: Any) -> fx.Node | None:
 
 @optimization(Fidelity.EXACT, aten.flip.default)
 def flip_as_index(site: Site, x: fx.Node, dims: list[int]) -> fx.Node | None:
-    if not dims or not fits_a_row(sizes(x)) or any(dim % value(x).ndim == 0 for dim in dims):
+    batch = next((axis for axis, extent in enumerate(sizes(x)) if not isinstance(extent, int)), 0)
+    if not dims or not fits_a_row((1, *sizes(x)[:batch], *sizes(x)[batch + 1 :])):
+        return None
+    if any(dim % value(x).ndim == batch for dim in dims):
         return None
     for dim in dims:
         backwards = site.call(aten.arange.start_step, sizes(x)[dim] - 1, -1, -1, device="cpu")
