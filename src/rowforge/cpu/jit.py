@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import llvmlite
@@ -14,6 +13,10 @@ from rowforge.cpu.target import Target
 from rowforge.rows.ir import Program
 from rowforge.runtime.cache import cached
 
+binding.initialize_native_target()
+binding.initialize_native_asmprinter()
+# The older linker maps code and constants apart, and aborts the process if they land 2 GiB from each other.
+_jit = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 _libraries = itertools.count()
 
 
@@ -34,7 +37,6 @@ def optimize(source: Any, machine: Any) -> Any:
 
 
 def target_machine(target: Target) -> Any:
-    _initialize()
     features = ",".join(f"+{feature}" for feature in target.needs)
     triple = binding.Target.from_default_triple()
     return triple.create_target_machine(target.cpu, features, reloc="pic", codemodel="small")
@@ -50,19 +52,7 @@ def load_module(subject: Any, emit: Callable[[], Any], target: Target) -> Any:
     builder = binding.JITLibraryBuilder().add_object_img(cached(key, lambda: object_code(emit(), target)))
     for name, address in threads.openmp_symbols().items():
         builder.import_symbol(name, address)
-    library = builder.add_current_process().export_symbol(driver.ENTRY).link(_jit(), f"rowforge{next(_libraries)}")
+    library = builder.add_current_process().export_symbol(driver.ENTRY).link(_jit, f"rowforge{next(_libraries)}")
     function = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(library[driver.ENTRY])
     function.library = library  # type: ignore[attr-defined]  # The code is unloaded with it.
     return function
-
-
-@cache
-def _initialize() -> None:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-
-
-@cache
-def _jit() -> Any:
-    _initialize()
-    return binding.create_lljit_compiler(suppress_errors=True)

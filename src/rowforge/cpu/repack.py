@@ -1,4 +1,4 @@
-"""Lays a weight out in panels, natively: live weights are packed on every call, and ATen takes 70 us to start."""
+"""Lays a weight out in panels, natively: live weights are packed on every call, and ATen is slow to start."""
 
 import operator
 import struct
