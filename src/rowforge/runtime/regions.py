@@ -2,9 +2,9 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
+from threading import Thread
 from typing import Any, Protocol
 
 import sympy
@@ -55,6 +55,22 @@ def stage_regions(graph: fx.Graph, engine: Engine, *, pack: bool = True) -> Stag
     return Staged(assembler.staged, plan, frozenset(assembler.own))
 
 
+def _kernels(engine: Engine, programs: list[Program]) -> list[Kernel]:
+    """From both ends, so that one program is emitted in Python while LLVM compiles another."""
+    kernels: dict[int, Kernel] = {}
+
+    def build(places: Iterable[int]) -> None:
+        for place in places:
+            if place not in kernels:
+                kernels[place] = engine.kernel(programs[place])
+
+    # An executor would refuse work once the main thread has ended, as a server's may.
+    (second := Thread(target=build, args=(reversed(range(1, len(programs))),))).start()
+    build(range(len(programs)))
+    second.join()
+    return [kernels[place] for place in range(len(programs))]
+
+
 class _Assembler:
     """Builds the graph in which each region is one call."""
 
@@ -67,9 +83,7 @@ class _Assembler:
         self.own.update(self.copies.values())
         self.inputs = inputs(graph)
         self.regions = [partition.region(nodes) for stage in partition.stages for nodes in stage.native.values()]
-        with ThreadPoolExecutor(2) as pool:  # One program is emitted in Python while LLVM compiles another.
-            kernels = list(pool.map(engine.kernel, [region.program for region in self.regions]))
-        compiled = zip(self.regions, kernels, strict=True)
+        compiled = zip(self.regions, _kernels(engine, [region.program for region in self.regions]), strict=True)
         for stage in partition.stages:
             for nodes in stage.native.values():
                 self.launched.append((nodes, self._launch(*next(compiled))))
