@@ -191,7 +191,8 @@ def leaves_grad_mode_changed(module: fx.GraphModule) -> bool:
 @contextmanager
 def quiet_tracing() -> Iterator[None]:
     """Tracing logs an error before it raises it. What other threads log still shows."""
-    names = "torch._subclasses.fake_tensor", "torch.fx.experimental.recording", "torch.export._trace"
+    names = ["torch._subclasses.fake_tensor", "torch.export._trace"]
+    names += [f"torch.fx.experimental.{name}" for name in ("recording", "symbolic_shapes")]
     thread = threading.get_ident()
 
     def is_another_threads(record: logging.LogRecord) -> bool:
