@@ -2,9 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from threading import Thread
 from typing import Any, Protocol
 
 import sympy
@@ -55,38 +54,21 @@ def stage_regions(graph: fx.Graph, engine: Engine, *, pack: bool = True) -> Stag
     return Staged(assembler.staged, plan, frozenset(assembler.own))
 
 
-def _kernels(engine: Engine, programs: list[Program]) -> list[Kernel]:
-    """From both ends, so that one program is emitted in Python while LLVM compiles another."""
-    kernels: dict[int, Kernel] = {}
-
-    def build(places: Iterable[int]) -> None:
-        for place in places:
-            if place not in kernels:
-                kernels[place] = engine.kernel(programs[place])
-
-    # An executor would refuse work once the main thread has ended, as a server's may.
-    (second := Thread(target=build, args=(reversed(range(1, len(programs))),))).start()
-    build(range(len(programs)))
-    second.join()
-    return [kernels[place] for place in range(len(programs))]
-
-
 class _Assembler:
     """Builds the graph in which each region is one call."""
 
     def __init__(self, graph: fx.Graph, partition: Partition, engine: Engine) -> None:
         self.analysis, self.engine = partition.analysis, engine
         self.staged = fx.Graph()
+        self.regions: list[Region] = []
         self.launched: list[tuple[list[fx.Node], Kernel]] = []
         self.own: set[fx.Node] = set()
         self.copies = {node: self.staged.node_copy(node) for node in graph.find_nodes(op="placeholder")}
         self.own.update(self.copies.values())
         self.inputs = inputs(graph)
-        self.regions = [partition.region(nodes) for stage in partition.stages for nodes in stage.native.values()]
-        compiled = zip(self.regions, _kernels(engine, [region.program for region in self.regions]), strict=True)
         for stage in partition.stages:
             for nodes in stage.native.values():
-                self.launched.append((nodes, self._launch(*next(compiled))))
+                self.launched.append((nodes, self._launch(partition.region(nodes))))
             for node in stage.rest:
                 if node not in self.copies:
                     self.copies[node] = self.staged.node_copy(node, self.copies.__getitem__)
@@ -100,8 +82,9 @@ class _Assembler:
         self.own.add(node)
         return node
 
-    def _launch(self, region: Region, kernel: Kernel) -> Kernel:
-        rows = self._rows(region.batch)
+    def _launch(self, region: Region) -> Kernel:
+        self.regions.append(region)
+        kernel, rows = self.engine.kernel(region.program), self._rows(region.batch)
         operands = [self._operand(source, rows) for source in region.sources]
         products = {step.weight.buffer: step for step in region.program.steps if isinstance(step, Product)}
         for index, buffer in enumerate(region.program.operands):
