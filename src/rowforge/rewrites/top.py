@@ -20,8 +20,8 @@ def top_of_groups(x: Tensor, peaks: Tensor, count: int) -> tuple[Tensor, Tensor]
     if isinstance(x, FakeTensor):
         return x.topk(count)
     starts = peaks.topk(count + 1, sorted=False).indices * _GROUP
-    rest = torch.arange(peaks.shape[1] * _GROUP, x.shape[1]).expand(len(x), -1)
-    columns = torch.cat([(starts[..., None] + torch.arange(_GROUP)).flatten(1), rest], 1)
+    rest = torch.arange(peaks.shape[1] * _GROUP, x.shape[1], device="cpu").expand(len(x), -1)
+    columns = torch.cat([(starts[..., None] + torch.arange(_GROUP, device="cpu")).flatten(1), rest], 1)
     values, places = x.gather(1, columns).topk(count + 1)
     distinct = (values[:, :-1] > values[:, 1:]).all(1)
     values, indices = values[:, :-1].contiguous(), columns.gather(1, places[:, :-1])
