@@ -19,3 +19,9 @@ def test_a_reshaped_place_is_the_same_element():
 def test_a_dense_address_needs_no_division():
     row = Index.of(Atom("row", None))
     assert flatten(unflatten(row, [None, 7, 3]), [None, 7, 3]) == row
+
+
+def test_an_address_past_32_bits_is_worked_out_in_64():
+    place = Index.of(Atom("row", 2**26)), Index.of(Atom("column", 64))
+    assert str(flatten(place, [2**26, 32])).count(".to(tl.int64)") == 2
+    assert "int64" not in str(flatten(place, [2**26, 16]))

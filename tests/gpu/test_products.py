@@ -72,7 +72,7 @@ def test_the_nearest_code_is_found_without_the_distances(gpu, extreme):
     fast = gpu.matches_eager(model, lambda batch: (torch.randn(batch, 3, 9),))
     assert gpu.steps(fast) == ["nearest"]
     x = gpu.put(torch.randn(30, 3, 9).round())
-    x[4, 1, 2] = torch.nan
+    x[4, 1, 2], x[5, 0, 3], x[6, 2, 0] = torch.nan, torch.inf, -torch.inf
     assert torch.equal(fast(x), model(x))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.backend.dynamo import example, is_free, is_switch
-from rowforge.core.graph import ancestors
+from rowforge.core.graph import ancestors, subgraph
 from rowforge.torch_compat import backend_fake_mode
 
 Compiled = Callable[..., Any]
@@ -56,15 +56,6 @@ class Cut:
             placeholder.meta = dict(node.meta) if node in taken else {"example_value": example(node)}
         inputs = [*map(self._given.__getitem__, taken), *(stand_in(example(node)) for node in passed)]
         return Piece(fx.GraphModule({}, graph), inputs), list(taken.values())
-
-
-def subgraph(read: Sequence[fx.Node], nodes: Sequence[fx.Node], results: Any) -> fx.Graph:
-    graph = fx.Graph()
-    copies = {node: graph.placeholder(node.name) for node in read}
-    for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(tuple(fx.map_arg(results, copies.__getitem__)))
-    return graph
 
 
 def stand_in(like: Tensor) -> Tensor:

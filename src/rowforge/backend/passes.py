@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from rowforge.backend.cut import Compiled, subgraph
+from rowforge.backend.cut import Compiled
 from rowforge.backend.inference import ROWS_WORTH_PACKING, Inference, Options
 from rowforge.capture.normalize import Parameter
 from rowforge.core.graph import (
@@ -18,6 +18,7 @@ from rowforge.core.graph import (
     is_tensor,
     is_view,
     sizes,
+    subgraph,
     value,
     view_chain,
 )

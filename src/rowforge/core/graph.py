@@ -5,7 +5,7 @@ A placeholder is a weight, if its meta has "weight" (its name), or else an input
 
 import gc
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -183,6 +183,15 @@ def copy(graph: fx.Graph) -> fx.Graph:
     duplicate = fx.Graph()
     duplicate.output(duplicate.graph_copy(graph, {})).meta.update(graph.output_node().meta)
     return duplicate
+
+
+def subgraph(read: Sequence[fx.Node], nodes: Sequence[fx.Node], results: Any) -> fx.Graph:
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(node.name) for node in read}
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(fx.map_arg(results, copies.__getitem__)))
+    return graph
 
 
 @contextmanager

@@ -31,6 +31,7 @@ from rowforge.core.graph import (
 
 aten = torch.ops.aten
 
+NARROWEST_PRODUCT = 5  # Fewer outputs would leave most lanes of a packed product idle, and are plain dot products.
 LARGEST_ROW = 1 << 18  # Bytes. Past this, keeping a row in cache is a lost cause, and ATen threads inside it.
 
 MIXES = "it mixes rows"

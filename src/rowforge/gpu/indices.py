@@ -41,7 +41,10 @@ class Index:
         return Index(tuple((atom, factor * scale) for atom, factor in self.terms), self.offset * scale)
 
     def __str__(self) -> str:
-        terms = [atom.text if factor == 1 else f"{atom.text} * {factor}" for atom, factor in self.terms]
+        # Atoms without a bound have 64 bits already. The others may have 32.
+        reach = self.offset + sum((atom.bound - 1) * factor for atom, factor in self.terms if atom.bound)
+        widen = ".to(tl.int64)" if reach >= 2**31 else ""
+        terms = [atom.text + widen + (f" * {factor}" if factor != 1 else "") for atom, factor in self.terms]
         return " + ".join([str(self.offset), *terms] if self.offset or not terms else terms)
 
     @property

@@ -10,6 +10,8 @@ from rowforge.gpu.indices import power_of_two
 from rowforge.gpu.kernels import Kernel
 from rowforge.gpu.launch import Context, Parameter, Source, dense
 
+MOST_TABLES = 64  # In one launch. A kernel's arguments have to fit in 4 KiB.
+WIDEST_TABLE = 8192
 _CHECK_BLOCK = 1024
 _POOL_TILE = 512  # Values that a warp asks for at once. More costs registers, and so bags in flight.
 _FAULT = Parameter("fault", torch.int64, aligned=False)

@@ -81,7 +81,7 @@ def merge_products(graph: fx.Graph) -> None:
 
 def _merge(group: list[fx.Node]) -> None:
     first = group[0]
-    graph, site = first.graph, Site(first, first, None)
+    graph, site = first.graph, Site.at(first)
     for node in group:
         for operand in node.args[:1] if first.target is ops.mix else node.args[1:]:
             _hoist(operand, first)

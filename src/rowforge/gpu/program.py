@@ -8,7 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rowforge.core.graph import has_effect, is_random, is_static, is_tensor, is_view, outputs, size, sizes, value
+from rowforge.core.graph import (
+    has_effect,
+    is_random,
+    is_static,
+    is_tensor,
+    is_view,
+    outputs,
+    size,
+    sizes,
+    subgraph,
+    value,
+)
 from rowforge.core.layouts import restore_layouts
 from rowforge.gpu import ops
 from rowforge.gpu.fuse import Fusion, is_alias, launches
@@ -135,15 +146,11 @@ def _deciding_axes(fusion: Fusion, nodes: list[fx.Node]) -> dict[Any, tuple[int,
 
 
 def _module(parameters: list[fx.Node], nodes: list[fx.Node], results: Any) -> fx.GraphModule:
-    graph = fx.Graph()
-    copies = {node: graph.placeholder(f"argument{at}") for at, node in enumerate(parameters)}
-    for node, placeholder in copies.items():
+    graph = subgraph(parameters, nodes, results)
+    for node, placeholder in zip(parameters, graph.nodes, strict=False):
         placeholder.meta["val"] = value(node)
-    for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-        copies[node].target = _QUICKER.get(node.target, node.target)
-    graph.output(fx.map_arg(tuple(results), copies.__getitem__))
     for node in reversed(graph.nodes):
+        node.target = _QUICKER.get(node.target, node.target)
         if node.target is operator.getitem and not node.users:
             graph.erase_node(node)
     restore_layouts(graph)

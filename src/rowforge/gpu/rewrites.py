@@ -28,17 +28,15 @@ from rowforge.core.graph import (
 )
 from rowforge.gpu import ops
 from rowforge.gpu.formulas import FLOATS, WIDEST
-from rowforge.gpu.lookups import label
+from rowforge.gpu.lookups import MOST_TABLES, WIDEST_TABLE, label
 from rowforge.rewrites.pieces import join_parts
 from rowforge.rewrites.rule import Fixed, Site, replace
-from rowforge.rewrites.shapes import cast, padded, shape_of
+from rowforge.rewrites.shapes import cast, padded_all_round, shape_of
 
 aten = torch.ops.aten
 
 Rule = Callable[[Site], fx.Node | None]
 _IDS = (torch.int64, torch.int32)
-_WIDEST_TABLE = 8192
-_MOST_TABLES = 64  # A kernel's arguments have to fit in 4 KiB.
 
 
 def apply(graph: fx.Graph, *rules: Rule) -> None:
@@ -47,10 +45,8 @@ def apply(graph: fx.Graph, *rules: Rule) -> None:
     for rule in rules:
         for node in list(graph.nodes):
             if node.op == "call_function" and node.users and is_tensor(node):
-                producer, index = node.args if node.target is operator.getitem else (node, None)
-                site = Site(node, producer, index, fixed)
                 with graph.inserting_before(node):
-                    replacement = rule(site)
+                    replacement = rule(Site.at(node, fixed))
                 if replacement is not None:
                     replace(node, replacement)
         _measure_inputs(graph)
@@ -133,11 +129,7 @@ def pad_as_cat(site: Site) -> fx.Node | None:
     if family(site.node) is not aten.constant_pad_nd:
         return None
     x, pads, fill = arguments(site.node).values()
-    if value(x).dtype not in FLOATS or not is_static(pads) or min(pads, default=0) < 0 or not any(pads):
-        return None
-    for axis, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True)):
-        x = padded(site, x, -1 - axis, before, after, fill)
-    return x
+    return padded_all_round(site, x, pads, fill) if value(x).dtype in FLOATS else None
 
 
 def gather_as_take(site: Site) -> fx.Node | None:
@@ -202,12 +194,12 @@ def merge_bags(graph: fx.Graph, device: torch.device) -> None:
         table, ids, offsets, weights, mode, _, closed = node.args
         if mode == "max" or value(table).dtype not in FLOATS or not is_static(sizes(table)) or 0 in sizes(table):
             continue
-        if sizes(table)[1] > _WIDEST_TABLE:
+        if sizes(table)[1] > WIDEST_TABLE:
             continue
         kind = sizes(node), mode, closed, *(x and value(x).dtype for x in (table, ids, offsets, weights))
         runs = groups[kind]
         # The launch takes the place of the last lookup, so no earlier one may have been used by then.
-        if not runs or len(runs[-1]) == _MOST_TABLES or any(not node < user for x in runs[-1] for user in x.users):
+        if not runs or len(runs[-1]) == MOST_TABLES or any(not node < user for x in runs[-1] for user in x.users):
             runs.append([])
         runs[-1].append(node)
     for run in (run for runs in groups.values() for run in runs):

@@ -31,8 +31,9 @@ def search(
     row, share = (tl.program_id(0) // shares).to(tl.int64) * block + tl.arange(0, block), tl.program_id(0) % shares
     k, lane = tl.arange(0, lanes)[None, :], tl.arange(0, step)
     points = tl.load(x + row[:, None] * depth + k, mask=(row[:, None] < rows) & (k < depth), other=0)
-    coarse = (points.to(tl.int32, bitcast=True) & _TF32_BITS).to(tl.float32, bitcast=True)
-    fine = points - coarse
+    finite = tl.where(tl.abs(points) < float("inf"), points, 0.0)  # An infinity enters one of the products only.
+    rough = (finite.to(tl.int32, bitcast=True) & _TF32_BITS).to(tl.float32, bitcast=True)
+    coarse, fine = rough + (points - finite), finite - rough
     best = tl.full([block, step], float("inf"), tl.float32)
     place = tl.zeros([block, step], tl.int32)
     for first in range(0, length, step):
@@ -42,7 +43,7 @@ def search(
         at = code[:, None] * depth + k
         tile = tl.load(high + at, mask=k < depth, other=0).T
         # Three TF32 products together are as accurate as one in float32.
-        scores = tl.dot(coarse, tile, tl.dot(fine, tile, tl.dot(coarse, tl.load(low + at, mask=k < depth, other=0).T)))
+        scores = tl.dot(coarse, tile, tl.dot(fine, tile, tl.dot(rough, tl.load(low + at, mask=k < depth, other=0).T)))
         scores = scores * sign + tl.load(bias + code)[None, :] * sign
         better = ~(scores >= best) & (best == best)
         best, place = tl.where(better, scores, best), tl.where(better, first, place)

@@ -8,7 +8,7 @@ from torch import fx
 from rowforge.core.graph import arguments, family, is_static, sizes, value
 from rowforge.core.rowwise import fits_a_row
 from rowforge.rewrites.rule import Fidelity, Site, is_simple, optimization
-from rowforge.rewrites.shapes import is_native_float, padded, shape_of
+from rowforge.rewrites.shapes import is_native_float, padded_all_round, shape_of
 
 aten = torch.ops.aten
 
@@ -60,11 +60,7 @@ def quantifier_as_extreme(site: Site, x: fx.Node, dim: int, keep: bool) -> fx.No
 
 @optimization(Fidelity.EXACT, aten.constant_pad_nd.default)
 def pad_as_cat(site: Site, x: fx.Node, pads: list[Any], fill: Any) -> fx.Node | None:
-    if not is_static(pads) or min(pads, default=0) < 0 or not any(pads) or not fits_a_row(sizes(site.node)):
-        return None
-    for axis, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True)):
-        x = padded(site, x, -1 - axis, before, after, fill)
-    return x
+    return padded_all_round(site, x, pads, fill) if fits_a_row(sizes(site.node)) else None
 
 
 @optimization(Fidelity.EXACT, aten.repeat.default)

@@ -9,10 +9,9 @@ from torch import fx
 
 from rowforge.core.graph import arguments, is_static, sizes, value
 from rowforge.rewrites.rule import Fidelity, Site, is_simple, rewrite
+from rowforge.rewrites.shapes import HEADS_FIRST
 
 aten = torch.ops.aten
-
-_HEADS_FIRST = [0, 2, 1, 3]
 
 
 @rewrite(Fidelity.REASSOCIATES, aten._transformer_encoder_layer_fwd.default)
@@ -27,8 +26,8 @@ def encoder_layer_as_parts(site: Site, x: fx.Node, *_: Any) -> fx.Node | None:
     def attend(x: fx.Node) -> fx.Node:
         joined = site.reshape(linear(x, "qkv_{}"), (*shape[:2], 3, given["num_heads"], shape[2] // given["num_heads"]))
         parts = (site.call(aten.select.int, joined, 2, part) for part in range(3))
-        heads = _attention(site, [site.call(aten.permute.default, part, _HEADS_FIRST) for part in parts], given)
-        return linear(site.reshape(site.call(aten.permute.default, heads, _HEADS_FIRST), shape), "proj_{}")
+        heads = _attention(site, [site.call(aten.permute.default, part, HEADS_FIRST) for part in parts], given)
+        return linear(site.reshape(site.call(aten.permute.default, heads, HEADS_FIRST), shape), "proj_{}")
 
     def feed(x: fx.Node) -> fx.Node:
         activation = aten.gelu.default if given["use_gelu"] else aten.relu.default

@@ -24,6 +24,8 @@ from rowforge.rewrites.rule import Fidelity, Site, rewrite
 
 aten = torch.ops.aten
 
+HEADS_FIRST = [0, 2, 1, 3]  # From [batch, length, heads, width], and back.
+
 
 def shape_of(site: Site, x: fx.Node) -> list[Any]:
     return [
@@ -48,6 +50,15 @@ def padded(site: Site, x: fx.Node, axis: int, before: int, after: int, fill: flo
 
     parts = [*(filler(before) if before else []), x, *(filler(after) if after else [])]
     return site.call(aten.cat.default, parts, axis) if len(parts) > 1 else x
+
+
+def padded_all_round(site: Site, x: fx.Node, pads: list[Any], fill: Any) -> fx.Node | None:
+    """`aten.constant_pad_nd` as concatenations, if it only adds, and by fixed amounts."""
+    if not is_static(pads) or min(pads, default=0) < 0 or not any(pads):
+        return None
+    for axis, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True)):
+        x = padded(site, x, -1 - axis, before, after, fill)
+    return x
 
 
 @rewrite(Fidelity.EXACT, aten.sym_size.int)

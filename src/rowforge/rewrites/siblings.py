@@ -9,12 +9,12 @@ import torch
 from torch import fx
 
 from rowforge.core.graph import arguments, family, has_effect, is_pointwise, is_returned, is_tensor, prune, sizes, value
+from rowforge.core.rowwise import NARROWEST_PRODUCT
 from rowforge.rewrites.pieces import Piece, piece_of
 from rowforge.rewrites.rule import Fixed, Site, is_simple, replace
 
 aten = torch.ops.aten
 
-_NARROW = 5  # So few outputs are cheaper as plain dot products than as one more vector of a wide product.
 _WIDE = 512  # Past this, reading the input again costs less than cutting the result up.
 
 
@@ -27,8 +27,10 @@ def merge_products(graph: fx.Graph, fixed: Fixed) -> bool:
             siblings[x].append(node)
     groups: list[list[fx.Node]] = []
     for nodes in siblings.values():
-        narrow, wide = ([node for node in nodes if (_width(node) < _NARROW) == flag] for flag in (True, False))
-        groups += [wide + narrow] if sum(map(_width, narrow)) >= _NARROW else [wide, narrow]
+        narrow, wide = (
+            [node for node in nodes if (_width(node) < NARROWEST_PRODUCT) == flag] for flag in (True, False)
+        )
+        groups += [wide + narrow] if sum(map(_width, narrow)) >= NARROWEST_PRODUCT else [wide, narrow]
     groups = [group for group in groups if len(group) > 1]
     if groups:
         _bring_forward(graph, fixed)

@@ -11,10 +11,10 @@ from rowforge.core.graph import Size, arguments, family, has_effect, inputs, is_
 from rowforge.core.layouts import is_pinned
 from rowforge.core.rowwise import LARGEST_ROW
 from rowforge.rewrites.rule import Fixed, Site, replace
+from rowforge.rewrites.shapes import HEADS_FIRST
 
 aten = torch.ops.aten
 
-_HEADS_FIRST = [0, 2, 1, 3]
 _FEWEST_QUERIES = 16  # Native attention has a query in each lane.
 
 
@@ -41,7 +41,7 @@ def cut_into_tokens(graph: fx.Graph, fixed: Fixed) -> None:
         with graph.inserting_before(node):
             if site.producer in attentions:
                 if (leading := shape[:3:2]) in sequences and (tokens := _attend(site)):
-                    replace(node, site.call(aten.permute.default, restored(site, tokens, leading), _HEADS_FIRST))
+                    replace(node, site.call(aten.permute.default, restored(site, tokens, leading), HEADS_FIRST))
             elif _is_turned(node) and _is_turned(node.args[0]):
                 replace(node, node.args[0].args[0])
             elif shape[:2] in sequences and (cut := _operands(node, fixed)):
@@ -52,7 +52,7 @@ def cut_into_tokens(graph: fx.Graph, fixed: Fixed) -> None:
 
 
 def _is_turned(x: fx.Node) -> bool:
-    return family(x) is aten.permute and x.args[1] == _HEADS_FIRST
+    return family(x) is aten.permute and x.args[1] == HEADS_FIRST
 
 
 def _flat(site: Site, x: fx.Node) -> fx.Node:
@@ -75,7 +75,7 @@ def _attend(site: Site) -> fx.Node | None:
         return None
 
     def by_token(x: fx.Node) -> fx.Node:
-        return _flat(site, x.all_input_nodes[0] if _is_turned(x) else site.call(aten.permute.default, x, _HEADS_FIRST))
+        return _flat(site, x.all_input_nodes[0] if _is_turned(x) else site.call(aten.permute.default, x, HEADS_FIRST))
 
     keys, values = (site.reshape(by_token(x), (batch * sizes(x)[2], heads, sizes(x)[3])) for x in (k, v))
     if mask:

@@ -12,14 +12,13 @@ from rowforge.core import ops
 from rowforge.core.axes import indexed_position, reduced_axes
 from rowforge.core.errors import Unsupported
 from rowforge.core.graph import family, sizes, value
+from rowforge.core.rowwise import NARROWEST_PRODUCT
 from rowforge.rows.builder import Value
 from rowforge.rows.ir import NARROW, Apply, Checked, Lookup, Map, Pick, Product, Role, Sum, View
 from rowforge.rows.lowering import Lowering, lowers
 from rowforge.rows.matmul import dots, is_better_unpacked
 
 aten = torch.ops.aten
-
-_NARROWEST_PACKED = 5  # With fewer outputs than this, most lanes of a packed product would be idle.
 
 
 @lowers(aten.reshape)
@@ -147,7 +146,7 @@ def _quantized_linear(row: Lowering, x: fx.Node, weight: fx.Node, bits: int) -> 
 
 
 def _is_packed(row: Lowering, weight: fx.Node) -> bool:
-    return row.pack and weight in row.analysis.constants and sizes(weight)[0] >= _NARROWEST_PACKED
+    return row.pack and weight in row.analysis.constants and sizes(weight)[0] >= NARROWEST_PRODUCT
 
 
 def _product(row: Lowering, source: Value, weight: fx.Node, bits: int | None = None) -> Value:

@@ -18,9 +18,8 @@ from rowforge.backend.lookups import can_go_first, lookup_arguments
 from rowforge.core.graph import is_static
 from rowforge.gpu.indices import power_of_two
 from rowforge.gpu.launch import Parameter, Source, binary, dense
+from rowforge.gpu.lookups import MOST_TABLES, WIDEST_TABLE
 
-_MOST_TABLES = 64  # A kernel's arguments have to fit in 4 KiB.
-_WIDEST = 8192
 _TILE = 1024
 _UNUSUAL = "max_norm", "scale_grad_by_freq", "sparse", "per_sample_weights"
 
@@ -42,7 +41,7 @@ def merge_bags(graph: fx.Graph) -> list[fx.Node]:
         ):
             types = [x and example(x).dtype for x in (bag["input"], bag["offsets"])]
             groups[shape(node), bag["mode"], bag["include_last_offset"], *types].append(node)
-    runs = (group[at : at + _MOST_TABLES] for group in groups.values() for at in range(0, len(group), _MOST_TABLES))
+    runs = (group[at : at + MOST_TABLES] for group in groups.values() for at in range(0, len(group), MOST_TABLES))
     return [_merge(graph, run) for run in runs]
 
 
@@ -51,7 +50,7 @@ def _suits(bag: Bag) -> bool:
     usual = not any(map(bag.get, _UNUSUAL)) and example(table).dtype is torch.float32 and len(shape(table)) == 2
     pooling = bag["mode"] == "sum" or (bag["mode"] == "mean" and bag["padding_idx"] is None)
     fixed = is_static([*shape(table), bag["padding_idx"] or 0]) and 0 not in shape(table)
-    return usual and pooling and fixed and shape(table)[1] <= _WIDEST
+    return usual and pooling and fixed and shape(table)[1] <= WIDEST_TABLE
 
 
 def _merge(graph: fx.Graph, run: list[fx.Node]) -> fx.Node:
