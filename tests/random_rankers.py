@@ -137,7 +137,7 @@ class RandomRanker(RandomModel):
             return F.scaled_dot_product_attention(split, split.cos(), split, is_causal=True)
 
         def whole(x, y, sparse):
-            padding = F.pad(sparse[0][:, :1] < torch.arange(1, x.shape[1]), (1, 0))
+            padding = F.pad(sparse[0][:, :1] < torch.arange(1, x.shape[1], device=x.device), (1, 0))
             return (attention(x, x, x.tanh(), padding, need_weights=heads == 2)[0] + x)[:, last]
 
         return self.random.choice((by_heads, whole, whole))

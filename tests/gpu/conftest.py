@@ -53,7 +53,7 @@ def gpu(monkeypatch):
     from rowforge.gpu.stage import stage
 
     if DEVICE.type == "cpu":
-        monkeypatch.setattr("rowforge.runtime.model.optimize", lambda graph, **_: graph)  # It is for the CPU alone.
+        monkeypatch.setattr("rowforge.rewrites.is_on_cpu", lambda _: False)
         monkeypatch.setattr(
             Compiler,
             "stage",

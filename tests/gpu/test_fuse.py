@@ -33,6 +33,13 @@ ONE_KERNEL = {
     "padding": (lambda w, x: F.pad(x * 2, (1, 2, 0, 1), value=3.0), [], [(2, 5)]),
     "quantized": (lambda w, x: ((x * 50).round().clamp(-128, 127).to(torch.int8) * 0.5).clamp(max=9), [], [(7,)]),
     "sum": (lambda w, x: (x * w[0]).sum(-1), [(11,)], [(11,)]),
+    "sum of fields": (lambda w, x, y: (x * y).sum(1), [], [(5, 6), (5, 1)]),
+    "sum of pairs": (lambda w, x: (x * x).sum(2), [], [(5, 6)]),
+    "extremes": (lambda w, x: x.amax((1, 2)) - x.amin((2, 1)), [], [(3, 4)]),
+    "softmax": (lambda w, x: x.softmax(1) + x.log_softmax(-2), [], [(7, 1)]),
+    "gated experts": (lambda w, g, x, y: torch.stack([x, y], 2) @ g.softmax(1)[..., None], [], [(2,), (9,), (9,)]),
+    "last layer": (lambda w, x: F.linear(F.prelu(x, w[1]), w[0], w[1]).tanh(), [(1, 40), (1,)], [(40,)]),
+    "first layer": (lambda w, x: F.linear(x, w[0], w[1]), [(6, 1), (6,)], [(1,)]),
     "two results": (lambda w, x: (y := F.layer_norm(x, [8]), y.relu()), [], [(8,)]),
     "waves": (waves, [(3, 4)], [(5, 6)]),
 }
@@ -79,6 +86,20 @@ def test_nan_and_infinity_stay_in_their_rows(gpu):
     fast, x = gpu.matches_eager(model, rows((6,))), gpu.put(torch.randn(4, 6))
     x[1, 2], x[2, 0] = torch.nan, torch.inf
     torch.testing.assert_close(fast(x), model(x.cpu()), equal_nan=True, check_device=False)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_extremes_and_softmax_of_rows_that_are_not_finite(gpu):
+    model = gpu.model(lambda w, x: (x.amax(1), x.amin(1), x.softmax(1), torch.ops.aten._safe_softmax(x, 1)))
+    fast, x = gpu.matches_eager(model, rows((6,))), gpu.put(torch.randn(6, 6))
+    x[0, 2], x[1, 0], x[2, 5], x[3:5] = torch.nan, torch.inf, -torch.inf, -torch.inf
+    x[4, 1] = torch.nan
+    torch.testing.assert_close(fast(x), model(x.cpu()), equal_nan=True, check_device=False)
+
+
+def test_a_wide_reduction_is_not_repeated_for_each_row_that_needs_it(gpu):
+    model = gpu.model(lambda w, x, y: x.sum(1, keepdim=True)[..., None] * y)
+    assert gpu.steps(gpu.matches_eager(model, rows((100,), (100, 2)))) == ["rowwise", "rowwise"]
 
 
 def test_strided_unaligned_and_empty_inputs(gpu):

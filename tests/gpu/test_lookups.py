@@ -64,6 +64,34 @@ def test_a_bad_id_or_offset_raises_and_the_next_call_works(gpu, position, at, ba
     torch.testing.assert_close(fast(*good), model(*good))
 
 
+def fields(w, x):
+    """As many rankers take them: ids in the columns of a float matrix."""
+    looked_up = [F.embedding(x[:, at : at + 1].long(), table) for at, table in enumerate(w)]
+    return torch.cat([torch.cat(looked_up, 1).flatten(1), x[:, -1:]], 1)
+
+
+def test_embeddings_of_one_width_share_one_launch_which_checks_their_ids(gpu):
+    model = gpu.model(fields, (9, 5), (7, 5), (8, 5), (7, 5))
+    fast = gpu.matches_eager(model, lambda n: (torch.rand(n, 5) * 7,), batches=(1, 200))
+    assert gpu.steps(fast) == ["embeddings", "rowwise"] and len(fast.explain().fallback_ops) == 1
+    x = gpu.put(torch.rand(200, 5) * 7)
+    for bad in (7, -1, 2**40):
+        wrong = x.clone()
+        wrong[199, 1] = bad
+        with pytest.raises(OutOfRange, match=f"id {bad} is out of range for a table of 7 rows"):
+            fast(wrong)
+    assert torch.equal(fast(x), model(x)) and fast(x[:0]).shape == (0, 21)
+
+
+def test_an_embedding_waits_for_the_one_that_gives_its_ids(gpu):
+    def model(w, ids):
+        first = F.embedding(ids[:, 0], w[0])
+        return first + F.embedding(first.argmax(1), w[1]) + F.embedding(ids[:, 1], w[1])
+
+    fast = gpu.matches_eager(gpu.model(model, (9, 4), (9, 4)), lambda n: (torch.randint(9, (n, 2)),))
+    assert gpu.steps(fast) == ["embeddings", "checked", "rowwise"]
+
+
 GATHERS = {
     "embedding": (lambda w, x, ids: F.embedding(ids, w[0]) + x, -1),
     "index_select": (lambda w, x, ids: x.sin().index_select(0, ids) + x, -1),

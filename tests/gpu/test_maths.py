@@ -6,7 +6,7 @@ import rowforge
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("function", [torch.sin, torch.cos, torch.sigmoid, F.silu, F.gelu])
+@pytest.mark.parametrize("function", [torch.sin, torch.cos, torch.sigmoid, torch.tanh, F.silu, F.gelu])
 def test_is_accurate_at_every_magnitude(gpu, function):
     magnitudes = torch.cat([torch.linspace(0, 12, 4096), torch.logspace(-30, 3.9, 4096), torch.logspace(3, 37, 4096)])
     x = gpu.put(torch.stack([magnitudes, -magnitudes]).view(-1, 64))

@@ -11,6 +11,7 @@ _BYTES_A_CYCLE = 16  # From the last-level cache.
 _WORTH_A_BARRIER = 1 << 17  # Bytes of weights.
 _ROWS_TO_HIDE_WEIGHTS = 12  # With fewer rows a thread waits on weights, and had better read only its share.
 _USUAL_BAG = 16
+_MANY_WORKERS = 8
 
 
 class Scheduler:
@@ -35,6 +36,8 @@ class Scheduler:
         if self._as_team(rows, workers):
             return self.block, True
         rounds = math.ceil(rows / (self.block * workers))
+        if workers >= _MANY_WORKERS and 3 * rows >= 2 * self.block * workers * (rounds + 1):
+            rounds += 1  # Some are always held up, and the others can take over blocks that aren't begun.
         return math.ceil(rows / (rounds * workers)) if rows else 1, False
 
     def _as_team(self, rows: int, workers: int) -> bool:

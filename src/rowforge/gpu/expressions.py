@@ -3,19 +3,20 @@
 Views, concatenations and gathers only change the place, so they cost no memory traffic of their own.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from itertools import accumulate, pairwise
 from string import Formatter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from rowforge.core.graph import arguments, family, sizes, value
+from rowforge.core.graph import Size, arguments, family, quotient, sizes, value
 from rowforge.gpu import ops
-from rowforge.gpu.formulas import FLOATS, REDUCTIONS, VIEWS, formula, literal, rough_formula
+from rowforge.gpu.formulas import FLOATS, FOLDS, FORMULAS, VIEWS, formula, literal, rough_formula
 from rowforge.gpu.indices import Atom, Index, Place, conjunction, flatten, power_of_two, unflatten
 
 aten = torch.ops.aten
@@ -24,7 +25,30 @@ _DEEPEST = 100
 _MOST_LINES = 3000
 _SMALLEST_RUN = 128
 _WIDEST_HELD = 8192
+_WIDEST_REPEATED = 64  # A reduction that each of several rows needs is otherwise stored.
 _STEP = 4096
+
+
+class _Fold(NamedTuple):
+    """Triton for a value's term, for a lane that has none, for two tiles, for a tile's rows, and for the result."""
+
+    term: str
+    nothing: str
+    pair: str
+    row: str
+    last: str = "{}"
+
+
+_SUM = _Fold("{}", "0.0", "{} + {}", "tl.sum({}, 1, keep_dims=True)")
+_LARGEST = _Fold("{}", literal(-math.inf), FORMULAS[aten.maximum].format(self="{}", other="{}"), "largest({})")
+_SCALE = f"tl.maximum({{}} / {ops.FP8_LARGEST}, {ops.SMALLEST_SCALE})"
+_FOLDS = {
+    aten.sum: _SUM,
+    aten.mean: _SUM._replace(last="({}) * {!r}"),
+    aten.amax: _LARGEST,
+    aten.amin: _LARGEST._replace(term="-{}", last="-{}"),
+    ops.row_scale: _Fold("tl.abs({})", "0.0", "tl.maximum({}, {})", "tl.max({}, 1, keep_dims=True)", _SCALE),
+}
 
 
 class MustStore(Exception):
@@ -44,14 +68,16 @@ class MustCut(Exception):
 class Writer:
     """The body of one kernel. Floats are float32 in it, rounded only by a cast or a store."""
 
-    def __init__(self, is_stored: Callable[[fx.Node], bool], cuts: frozenset[int] | None, rough: bool = False) -> None:
+    def __init__(
+        self, is_stored: Callable[[fx.Node], bool], cuts: frozenset[int] | None, rows: Size = 1, rough: bool = False
+    ) -> None:
         """`cuts` is None in a kernel that doesn't hold whole rows, and so can't reduce them. `rough` is for FP8."""
         self.lines: list[str] = []
         self.operands: dict[fx.Node, str] = {}
         self.computed: dict[fx.Node, None] = {}
         self.widest = 1
         self.looped = False
-        self._is_stored, self._cuts, self._rough = is_stored, cuts, rough
+        self._is_stored, self._cuts, self._rows, self._rough = is_stored, cuts, rows, rough
         self._names: dict[str, str] = {}
         self._values: dict[tuple[fx.Node, Place], str] = {}
         self._loads: dict[str, tuple[str, frozenset[str]]] = {}
@@ -141,8 +167,8 @@ class Writer:
             result = self._cat(given["tensors"], given["dim"] % len(place), place)
         elif kind is ops.row_scale:
             result = self.let(self._reduce(node, given["0"], place[:-1]))
-        elif kind in REDUCTIONS:
-            result = self._rounded(node, self._reduce(node, given["self"], place[:-1] if given["keepdim"] else place))
+        elif node.target in FOLDS:
+            result = self._rounded(node, self._reduce(node, given["self"], place[:-1]))
         elif kind is aten.full:
             result = self._rounded(node, f"tl.full([1, 1], {literal(given['fill_value'])}, tl.float32)")
         else:
@@ -208,23 +234,21 @@ class Writer:
     def _reduce(self, node: fx.Node, x: fx.Node, row: Place) -> str:
         if self._cuts is None or any(index.across for index in row):
             raise MustStore(node)
-        width, peak = sizes(x)[-1], node.target is ops.row_scale
+        width, fold = sizes(x)[-1], _FOLDS[family(node)]
+        if width > _WIDEST_REPEATED and (quotient(self._rows, math.prod(sizes(x)[:-1])) or 1) > 1:
+            raise MustStore(node)
         totals: dict[int, str] = {}  # By the size of the tile.
         for column in self.columns(width):
             ((atom, _),) = column.terms
-            terms = f"tl.where({atom.text} < {atom.bound}, {self.value(x, (*row, column))}, 0.0)"
+            term = fold.term.format(self.value(x, (*row, column)))
+            terms = f"tl.where({atom.text} < {atom.bound}, {term}, {fold.nothing})"
             lanes = min(power_of_two(atom.bound or 1), _STEP if width > _WIDEST_HELD else _WIDEST_HELD)
             if lanes not in totals:
                 totals[lanes] = f"total{len(self.lines)}"
-                self.line(f"{totals[lanes]} = {f'tl.abs({terms})' if peak else terms}")
+                self.line(f"{totals[lanes]} = {terms}")
             else:
-                total = totals[lanes]
-                self.line(f"{total} = tl.maximum({total}, tl.abs({terms}))" if peak else f"{total} += {terms}")
-        parts = [f"tl.{'max' if peak else 'sum'}({total}, 1, keep_dims=True)" for total in totals.values()]
-        if peak:
-            largest = reduce("tl.maximum({}, {})".format, parts)
-            return f"tl.maximum({largest} / {ops.FP8_LARGEST}, {ops.SMALLEST_SCALE})"
-        return f"({' + '.join(parts)})" + (f" * {1 / width!r}" if family(node) is aten.mean else "")
+                self.line(f"{totals[lanes]} = {fold.pair.format(totals[lanes], terms)}")
+        return fold.last.format(reduce(fold.pair.format, map(fold.row.format, totals.values())), 1 / width)
 
 
 def _broadcast(x: fx.Node, place: Place) -> Place:

@@ -18,6 +18,7 @@ _MOST_PARTS = 64
 FLOATS = {torch.float32: "tl.float32", torch.bfloat16: "tl.bfloat16", torch.float16: "tl.float16"}
 HALVES = (torch.bfloat16, torch.float16)
 TYPES = (*FLOATS, ops.FP8, torch.int8, torch.bool, torch.int64, torch.int32)
+IDS = (torch.int64, torch.int32)
 _NAN = "propagate_nan=tl.PropagateNan.ALL"
 
 # Over float32 operands, by their names in the operator's schema.
@@ -40,9 +41,11 @@ FORMULAS = {
     aten.cos: "wave({self}, True)",
     aten.erf: "tl.erf({self})",
     aten.sigmoid: "sigmoid({self})",
+    aten.tanh: "tanh({self})",
     aten.silu: "{self} * sigmoid({self})",
     aten.relu: "tl.where({self} < 0.0, 0.0, {self})",
     aten.leaky_relu: "tl.where({self} > 0.0, {self}, {self} * {negative_slope})",
+    aten._prelu_kernel: "tl.where({self} > 0.0, {self}, {self} * {weight})",
     aten.maximum: f"tl.maximum({{self}}, {{other}}, {_NAN})",
     aten.minimum: f"tl.minimum({{self}}, {{other}}, {_NAN})",
     aten.clamp_min: f"tl.maximum({{self}}, {{min}}, {_NAN})",
@@ -62,7 +65,7 @@ _ROUND = (
 _POWERS = {2: "{self} * {self}", 3: "{self} * {self} * {self}", -0.5: "tl.rsqrt({self})", 0.5: "tl.sqrt_rn({self})"}
 VIEWS = (aten.reshape, aten.permute, aten.slice, aten.select, aten.expand)
 MOVES = (*VIEWS, aten.cat, aten.clone, ops.take)
-REDUCTIONS = (aten.sum, aten.mean, ops.row_scale)
+FOLDS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default)
 
 
 def formula(node: fx.Node) -> str | None:
@@ -131,8 +134,8 @@ def fusible(node: fx.Node, device: torch.device) -> bool:
         parts = given["tensors"]
         alike = all(value(part).ndim == value(node).ndim and value(part).dtype in FLOATS for part in parts)
         return alike and isinstance(sizes(node)[given["dim"]], int) and len(parts) <= _MOST_PARTS
-    if node.target in (aten.sum.dim_IntList, aten.mean.dim):
+    if node.target in FOLDS:
         x = given["self"]
-        last = value(x).ndim > 1 and reduced_axes(x, given["dim"]) == [value(x).ndim - 1]
+        last = value(x).ndim > 1 and given["keepdim"] and reduced_axes(x, given["dim"]) == [value(x).ndim - 1]
         return last and sizes(x)[-1] <= WIDEST and value(x).dtype in FLOATS
     return formula(node) is not None

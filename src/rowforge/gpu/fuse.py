@@ -26,7 +26,7 @@ from rowforge.gpu.attention import Attention
 from rowforge.gpu.expressions import MustStore
 from rowforge.gpu.faults import Faults
 from rowforge.gpu.formulas import MOVES, VIEWS, addressable, fusible, operands
-from rowforge.gpu.lookups import Bags, Check
+from rowforge.gpu.lookups import Bags, Check, Embeddings
 from rowforge.gpu.rewrites import origin
 from rowforge.runtime.plan import Line
 from rowforge.torch_compat import tree_leaves
@@ -34,6 +34,7 @@ from rowforge.torch_compat import tree_leaves
 aten = torch.ops.aten
 
 _PRODUCTS = (aten.linear, aten._addmm_activation, aten.bmm, ops.mix, ops.scaled_linear)
+_MANY_PARTS = 8
 
 
 class Fusion:
@@ -60,7 +61,7 @@ class Fusion:
         )
         self._wanted |= dict.fromkeys(self._beneath(n.args[0], VIEWS) for n in rest if n.target is ops.take)
         # Lookups go first where they can: they take long enough for Python to queue the rest meanwhile.
-        first = [node for node in rest if node.target is ops.bags and all(map(self._is_given, node.all_input_nodes))]
+        first = [node for node in rest if node.target in ops.MERGED and all(map(self._is_given, node.all_input_nodes))]
         for node in [*first, *rest]:
             if node not in self._fused and node not in self._stored and not _is_free(node):
                 self._stored[node] = self._launch(node)
@@ -149,6 +150,9 @@ class Fusion:
             return self._run(kernels.Nearest(node), node, "linear argmin", *fx.map_arg(node.args[:3], self._need))
         if node.target is ops.attend and value(node).device == self._device:
             return self._run(Attention(node), node, "", *fx.map_arg(node.args[:3], self._need))
+        if node.target is ops.embeddings:
+            embeddings = Embeddings(node, self.faults)
+            return self._run(embeddings, node, "lookups", *map(self._need, embeddings.operands))
         if node.target is ops.bags:
             bags, (_, ids, offsets, *_, closed) = Bags(node, self.faults), node.args[0][0]  # type: ignore[index,misc]
             count = self.launches.call_method("size", (self._need(offsets or ids), 0))  # type: ignore[arg-type]
@@ -170,6 +174,8 @@ class Fusion:
 
     def _store_sources(self, *roots: fx.Node) -> None:
         for node in sorted(set().union(*map(self._cone, roots))):
+            if node not in roots and _is_shared_heap(node):
+                self._need(node)
             if node.target is ops.take:  # Or its source would be computed again for every id.
                 self._need(self._beneath(node.args[0], VIEWS))
 
@@ -239,6 +245,11 @@ class Fusion:
 def _is_free(node: fx.Node) -> bool:
     """Such a node is made when it is first needed."""
     return node.target is aten.sym_size.int or family(node) in VIEWS
+
+
+def _is_shared_heap(node: fx.Node) -> bool:
+    """A concatenation of so many parts that each of its users had better not gather them again."""
+    return family(node) is aten.cat and len(node.all_input_nodes) > _MANY_PARTS and len(node.users) > 1
 
 
 def is_alias(node: fx.Node) -> bool:

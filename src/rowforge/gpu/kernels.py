@@ -83,7 +83,7 @@ def rowwise(results: Sequence[fx.Node], is_stored: Callable[[fx.Node], bool]) ->
     block, inner, rough = 0, 0, any(value(result).dtype is ops.FP8 for result in results)
     while True:
         try:
-            writer = _rows(results, Writer(is_stored, cuts, rough), block, inner)
+            writer = _rows(results, Writer(is_stored, cuts, math.prod(sizes(results[0])[:-1]), rough), block, inner)
         except MustCut as more:
             cuts |= set(more.columns)
             continue

@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 
 from rowforge.gpu import maths
 from rowforge.gpu.attention_kernels import attend_block
-from rowforge.gpu.lookup_kernels import check, pool
+from rowforge.gpu.lookup_kernels import check, fetch, pool
 from rowforge.gpu.search import search
 
 ALIGNMENT = 16
@@ -24,11 +24,14 @@ _TENSORS = {Tensor, torch.nn.Parameter}  # Triton itself takes any other kind, m
 _loading = threading.Lock()  # compute-sanitizer crashes when many threads load code at once.
 _CALLED = (
     pool,
+    fetch,
     check,
     search,
     attend_block,
     maths.sigmoid,
     maths.rough_sigmoid,
+    maths.tanh,
+    maths.largest,
     maths.gelu,
     maths.near,
     maths.wave,

@@ -37,6 +37,31 @@ def check(
 
 
 @triton.jit
+def fetch(
+    out: tl.tensor,
+    fault: tl.tensor,
+    site: tl.tensor,
+    first: tl.tensor,
+    rows: tl.tensor,
+    table: tl.tensor,
+    limit: tl.tensor,
+    ids: tl.tensor,
+    stride: tl.tensor,
+    pitch: tl.constexpr,
+    width: tl.constexpr,
+    lanes: tl.constexpr,
+    depth: tl.constexpr,
+) -> None:
+    """Looks up one id for each of `depth` rows, whose results are `pitch` apart."""
+    row, column = first + tl.arange(0, depth)[:, None], tl.arange(0, lanes)[None, :]
+    found = tl.load(ids + row * stride, mask=row < rows, other=0).to(tl.int64)
+    valid = (found >= 0) & (found < limit)
+    report(fault, site, found, ~valid)
+    values = tl.load(table + found * width + column, mask=valid & (column < width), other=0)
+    tl.store(out + row * pitch + column, values, mask=(row < rows) & (column < width))
+
+
+@triton.jit
 def pool(
     out: tl.tensor,
     fault: tl.tensor,

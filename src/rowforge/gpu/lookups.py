@@ -1,10 +1,12 @@
-"""Launches the kernels that read ids: all pooled lookups at once, and the check before any other gather."""
+"""Launches the kernels that read ids: the lookups of many tables at once, and the check before any other gather."""
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, fx
 
 from rowforge.core.errors import BadArgument, OutOfRange
-from rowforge.core.graph import sizes, value
+from rowforge.core.graph import arguments, sizes, value
 from rowforge.gpu.faults import Faults
 from rowforge.gpu.indices import power_of_two
 from rowforge.gpu.kernels import Kernel
@@ -43,7 +45,55 @@ class Check(Kernel):
         return out
 
 
-class Bags(Kernel):
+class Tables(Kernel):
+    """A program takes one of several tables, which all have the same width."""
+
+    operands: list[fx.Node]
+
+
+def _choose(number: int, parameters: Iterable[str], numbers: dict[str, int]) -> list[str]:
+    """Lines that give plain names to what belongs to one table, if it is the program's."""
+    choice = [f"{name} = {name}{number}" for name in parameters]
+    choice += [f"{name} = tl.full([], {given}, tl.int64)" for name, given in numbers.items()]
+    return [f"if which == {number}:", *(f"    {line}" for line in choice)] if number else choice
+
+
+def _site(faults: Faults, table: fx.Node, ids: fx.Node) -> int:
+    return faults.site(f"{label(ids)}: id", f"is out of range for a table of {sizes(table)[0]} rows.")
+
+
+class Embeddings(Tables):
+    """`ops.embeddings`. Ids are read where they lie, since they are often the columns of one matrix."""
+
+    def __init__(self, node: fx.Node, faults: Faults) -> None:
+        tables, ids = arguments(node).values()
+        width, self._tables, self._dtype = sizes(tables[0])[1], len(tables), value(node).dtype
+        self._width, lanes, self.operands = sizes(node)[1], power_of_two(width), [*tables, *ids]
+        self._depth = min(128, max(1, 4 * _POOL_TILE // lanes))
+        lines = [f"which = tl.program_id(0) % {self._tables}"]
+        for number, (table, each) in enumerate(zip(tables, ids, strict=True)):
+            numbers = {"limit": sizes(table)[0], "site": _site(faults, table, each)}
+            lines += _choose(number, ("table", "ids", "stride"), numbers)
+        lines += [
+            f"first = (tl.program_id(0) // {self._tables}).to(tl.int64) * {self._depth}",
+            f"fetch(out + which * {width}, fault, site, first, rows, table, limit, ids, stride, "
+            f"{self._width}, {width}, {lanes}, {self._depth})",
+        ]
+        kinds = ("table", self._dtype), ("ids", value(ids[0]).dtype), ("stride", None)
+        own = [Parameter(f"{kind}{n}", dtype, kind == "table") for kind, dtype in kinds for n in range(self._tables)]
+        self.source = Source(
+            "embeddings", (Parameter("out", self._dtype), _FAULT, Parameter("rows"), *own), tuple(lines)
+        )
+
+    def run(self, context: Context, *operands: Tensor) -> Tensor:
+        tables, ids = operands[: self._tables], operands[self._tables :]
+        out = context.empty((rows := len(ids[0]), self._width), self._dtype)
+        programs, strides = -(-rows // self._depth) * self._tables, [each.stride(0) for each in ids]
+        self.binary.launch(programs, out, context.fault, rows, *map(dense, tables), *ids, *strides)
+        return out
+
+
+class Bags(Tables):
     """`ops.bags`, for lookups that differ only in their tables, padding and data."""
 
     def __init__(self, node: fx.Node, faults: Faults) -> None:
@@ -58,13 +108,10 @@ class Bags(Kernel):
         self._weighted = [label(lookup[1]) for lookup in lookups if weights]
         lines = [f"which = tl.program_id(0) % {self._tables}"]
         for number, (table, ids, offsets, _, _, padding, _) in enumerate(lookups):
-            rows = sizes(table)[0]
-            site = faults.site(f"{label(ids)}: id", f"is out of range for a table of {rows} rows.")
+            rows, site = sizes(table)[0], _site(faults, table, ids)
             faults.site(f"{label(offsets or ids)}: offset", f"is out of order, or doesn't fit the ids of {label(ids)}.")
             numbers = {"limit": rows, "padding": -1 if padding is None else padding % rows, "site": site}
-            choice = [f"{kind} = {kind}{number}" for kind in (*kinds, "count")]
-            choice += [f"{name} = tl.full([], {given}, tl.int64)" for name, given in numbers.items()]
-            lines += [f"if which == {number}:", *(f"    {line}" for line in choice)] if number else choice
+            lines += _choose(number, (*kinds, "count"), numbers)
         optional = ", ".join(kind if kind in kinds else "None" for kind in ("offsets", "weights"))
         lines += [
             f"bag = (tl.program_id(0) // {self._tables}).to(tl.int64)",

@@ -16,6 +16,20 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the subtraction would lose digits, and Taylor's series needs few terms."""
+    square, far = x * x, 1.0 - 2.0 * sigmoid(tl.abs(x) * -2.0)
+    series = (((square * (62 / 2835) - 17 / 315) * square + 2 / 15) * square - 1 / 3) * square
+    return tl.where(square < 0.09, x + x * series, tl.where(x < 0.0, -far, far))
+
+
+@triton.jit
+def largest(x: tl.tensor) -> tl.tensor:
+    """Of each row. Triton's own passes over a NaN."""
+    return tl.max(x, 1, keep_dims=True) + tl.sum(tl.where(x == x, 0.0, x), 1, keep_dims=True)
+
+
+@triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
     """The normal distribution's tail is within 3e-8 of 2 to the power of this polynomial, which falls for ever."""
     a = tl.abs(x)

@@ -34,6 +34,14 @@ def bags(lookups: list[Any]) -> Tensor:
     return torch.cat([bag(*lookup) for lookup in lookups], dim=1)
 
 
+def embeddings(tables: list[Tensor], ids: list[Tensor]) -> Tensor:
+    """Side by side, for one id a row."""
+    return torch.cat([torch.embedding(table, each.flatten()) for table, each in zip(tables, ids, strict=True)], dim=1)
+
+
+MERGED = bags, embeddings
+
+
 def mix(weight: Tensor, x: Tensor) -> Tensor:
     """`weight @ x[i]` for every i."""
     return torch.bmm(weight.expand(x.shape[0], -1, -1), x)

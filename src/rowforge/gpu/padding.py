@@ -12,7 +12,7 @@ from rowforge.core.axes import carried_axes
 from rowforge.core.graph import Size, family, is_static, is_tensor, quotient, size, sizes, value
 from rowforge.gpu import ops
 from rowforge.gpu.indices import power_of_two
-from rowforge.gpu.lookups import Bags, Check
+from rowforge.gpu.lookups import Check, Tables
 
 aten = torch.ops.aten
 
@@ -74,7 +74,7 @@ def _multiple(extent: Size, key: Sequence[Size]) -> tuple[int, int] | None:
 def _keeps_rows_apart(node: fx.Node) -> bool:
     """Spare rows hold zeros or an earlier call's values, so no id may be read from them unless it has been checked."""
     if kernel := node.meta.get("kernel"):
-        return not isinstance(kernel, Bags | Check)
+        return not isinstance(kernel, Tables | Check)
     if is_tensor(node) and not is_static(sizes(node)[1:]):
         return False
     if family(node) in _TAKE_SIZES:  # A size can't become a number in a tensor through these.

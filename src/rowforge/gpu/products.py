@@ -1,5 +1,6 @@
 """Brings matrix products to the shapes at which the tensor cores run at speed."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -9,9 +10,9 @@ from torch import fx
 from rowforge.core.graph import arguments, derived_from, family, is_static, sizes, value, weights
 from rowforge.gpu import ops
 from rowforge.gpu.formulas import HALVES, VIEWS, fusible
-from rowforge.gpu.rewrites import is_cast
-from rowforge.rewrites.rule import Site, replace
-from rowforge.rewrites.shapes import cast, padded
+from rowforge.gpu.rewrites import hoist, is_cast
+from rowforge.rewrites.rule import Site, is_simple, replace
+from rowforge.rewrites.shapes import cast, padded, shape_of
 
 aten = torch.ops.aten
 
@@ -36,6 +37,18 @@ def linear_over_middle_axis_as_mix(site: Site) -> fx.Node | None:
         return None
     result = site.call(aten.permute.default, site.call(ops.mix, weight, source), [0, 2, 1])
     return site.call(aten.add.Tensor, result, bias) if bias else result
+
+
+def linear_on_a_matrix(site: Site) -> fx.Node | None:
+    """Only then does cuBLAS add the bias itself, whatever the input's strides."""
+    if family(site.node) is not aten.linear:
+        return None
+    x, weight, bias = arguments(site.node).values()
+    if value(x).ndim <= 2 or value(weight).ndim != 2 or not is_simple(sizes(x)) or not is_static(sizes(weight)):
+        return None
+    flat = site.reshape(x, (math.prod(sizes(x)[:-1]), sizes(x)[-1]))
+    shape = [*shape_of(site, x)[:-1], sizes(weight)[0]]
+    return site.call(aten.reshape.default, site.call(aten.linear.default, flat, weight, bias), shape)
 
 
 def chain_as_gram(site: Site) -> fx.Node | None:
@@ -84,7 +97,7 @@ def _merge(group: list[fx.Node]) -> None:
     graph, site = first.graph, Site.at(first)
     for node in group:
         for operand in node.args[:1] if first.target is ops.mix else node.args[1:]:
-            _hoist(operand, first)
+            hoist(operand, first)
     with graph.inserting_before(first):
         if first.target is ops.mix:
             axis, weight = 1, site.call(aten.cat.default, [node.args[0] for node in group])
@@ -97,13 +110,6 @@ def _merge(group: list[fx.Node]) -> None:
         parts = [site.call(aten.slice.Tensor, merged, axis, *ends[at : at + 2]) for at in range(len(group))]
     for node, part in zip(group, parts, strict=True):
         replace(node, part)
-
-
-def _hoist(constant: Any, before: fx.Node) -> None:
-    if isinstance(constant, fx.Node) and before < constant:
-        for operand in constant.all_input_nodes:
-            _hoist(operand, before)
-        before.prepend(constant)
 
 
 def align_mix(site: Site) -> fx.Node | None:

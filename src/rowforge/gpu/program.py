@@ -23,7 +23,7 @@ from rowforge.core.graph import (
 from rowforge.core.layouts import restore_layouts
 from rowforge.gpu import ops
 from rowforge.gpu.fuse import Fusion, is_alias, launches
-from rowforge.gpu.lookups import Bags, Check
+from rowforge.gpu.lookups import Check, Tables
 from rowforge.gpu.padding import Padding
 from rowforge.torch_compat import OpOverload, tree_leaves
 
@@ -56,7 +56,7 @@ class Program:
         self.head = _module([context, constants, *inputs], head, crossing).forward
         self.body = _module([context, constants, *crossing], body, results)
         self.copied = [at for at, node in enumerate(crossing) if is_tensor(node) and not _is_buffer(node)]
-        self.checks_in_body = any(isinstance(node.meta.get("kernel"), Bags | Check) for node in body)
+        self.checks_in_body = any(isinstance(node.meta.get("kernel"), Tables | Check) for node in body)
         self.replayable = sum(map(launches, body)) > 1 and all(_is_capturable(node, device) for node in nodes)
         self.replayable &= all(_is_told_by_address(fusion.constants[at]) for at in self.live)
         axes = _deciding_axes(fusion, [*(node for node in nodes if not is_alias(node)), *crossing])
@@ -102,7 +102,7 @@ def _longest_first(head: list[fx.Node]) -> list[fx.Node]:
 
     def length(node: fx.Node) -> tuple[bool, int]:
         row = sizes(node)[1:] if "kernel" in node.meta else ()
-        return isinstance(node.meta.get("kernel"), Bags), math.prod(row) if is_static(row) else 0
+        return isinstance(node.meta.get("kernel"), Tables), math.prod(row) if is_static(row) else 0
 
     inside = set(head)
     order: dict[fx.Node, None] = {}

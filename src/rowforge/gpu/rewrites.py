@@ -1,23 +1,19 @@
-"""Respells a graph in the operators that the GPU's kernels take: norms as arithmetic, and every gather as `take`."""
+"""Respells a graph in the operators that the GPU's kernels take: one kind of cast, and every gather as `take`."""
 
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from rowforge.core import ops as core_ops
-from rowforge.core.axes import reduced_axes
 from rowforge.core.graph import (
     Size,
     arguments,
     call,
     family,
     inputs,
-    is_static,
+    is_returned,
     is_tensor,
     prune,
     quotient,
@@ -27,8 +23,8 @@ from rowforge.core.graph import (
     weights,
 )
 from rowforge.gpu import ops
-from rowforge.gpu.formulas import FLOATS, WIDEST
-from rowforge.gpu.lookups import MOST_TABLES, WIDEST_TABLE, label
+from rowforge.gpu.formulas import FLOATS, IDS
+from rowforge.gpu.lookups import label
 from rowforge.rewrites.pieces import join_parts
 from rowforge.rewrites.rule import Fixed, Site, replace
 from rowforge.rewrites.shapes import cast, padded_all_round, shape_of
@@ -36,7 +32,7 @@ from rowforge.rewrites.shapes import cast, padded_all_round, shape_of
 aten = torch.ops.aten
 
 Rule = Callable[[Site], fx.Node | None]
-_IDS = (torch.int64, torch.int32)
+_MANY_COLUMNS = 4
 
 
 def apply(graph: fx.Graph, *rules: Rule) -> None:
@@ -79,52 +75,6 @@ def only_rounds(node: fx.Node) -> bool:
     return is_cast(node) and value(node).dtype in FLOATS
 
 
-def _has_short_rows(x: fx.Node) -> bool:
-    shape = sizes(x)
-    return value(x).dtype in FLOATS and len(shape) > 1 and is_static(shape[1:]) and 0 < shape[-1] <= WIDEST
-
-
-def _mean(site: Site, x: fx.Node) -> fx.Node:
-    return site.call(aten.mean.dim, x, [-1], True)
-
-
-def _mean_square(site: Site, x: fx.Node) -> fx.Node:
-    return _mean(site, site.call(aten.mul.Tensor, x, x))
-
-
-def _centred(site: Site, x: fx.Node) -> fx.Node:
-    """The mean is taken of distances from the first value, so that equal values give exactly zero, as in ATen."""
-    distances = site.call(aten.sub.Tensor, x, site.call(aten.slice.Tensor, x, -1, 0, 1))
-    return site.call(aten.sub.Tensor, distances, _mean(site, distances))
-
-
-def norm_as_arithmetic(site: Site) -> fx.Node | None:
-    kind, given = family(site.producer), arguments(site.producer)
-    if kind not in (aten._fused_rms_norm, aten.layer_norm) or site.index:
-        return None
-    if len(given["normalized_shape"]) != 1 or not _has_short_rows(given["input"]):
-        return None
-    x = cast(given["input"], torch.float32)
-    x = _centred(site, x) if kind is aten.layer_norm else x
-    eps = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
-    scale = site.call(aten.rsqrt.default, site.call(aten.add.Tensor, _mean_square(site, x), eps))
-    x = site.call(aten.mul.Tensor, x, scale)
-    x = site.call(aten.mul.Tensor, x, given["weight"]) if given["weight"] else x
-    x = site.call(aten.add.Tensor, x, given["bias"]) if given.get("bias") else x
-    return cast(x, value(site.node).dtype)
-
-
-def variance_as_arithmetic(site: Site) -> fx.Node | None:
-    if site.producer.target not in (aten.var_mean.correction, aten.var.correction):
-        return None
-    x, dims, correction, keep = arguments(site.producer).values()
-    if not _has_short_rows(x) or reduced_axes(x, dims) != [value(x).ndim - 1] or correction != 0 or not keep:
-        return None
-    x = cast(x, torch.float32)
-    result = _mean(site, x) if site.index else _mean_square(site, _centred(site, x))
-    return cast(result, value(site.node).dtype)
-
-
 def pad_as_cat(site: Site) -> fx.Node | None:
     if family(site.node) is not aten.constant_pad_nd:
         return None
@@ -143,7 +93,7 @@ def gather_as_take(site: Site) -> fx.Node | None:
         x, axis, ids = given["self"], axes[0], given["indices"][axes[0] : axes[-1] + 1]
     else:
         return None
-    if not all(each and value(each).dtype in _IDS and value(each).device == value(x).device for each in ids):
+    if not all(each and value(each).dtype in IDS and value(each).device == value(x).device for each in ids):
         return None
     pairs = zip(ids, shape_of(site, x)[axis:], strict=False)
     ids = [site.call(ops.checked, each, limit, kind is aten.index, label(each)) for each, limit in pairs]
@@ -181,31 +131,25 @@ def join_neighbouring_slices(site: Site) -> fx.Node | None:
     joined = join_parts(site, *arguments(site.node).values())
     only = joined.all_input_nodes[0] if joined and family(joined) is aten.cat and len(joined.args[0]) == 1 else None
     # Merged lookups may be returned as they are, if no part of them is used elsewhere.
-    alone = only and only.target is ops.bags and all(x is joined or [*x.users] == [site.node] for x in only.users)
+    alone = only and only.target in ops.MERGED and all(x is joined or [*x.users] == [site.node] for x in only.users)
     return only if alone else joined
 
 
-def merge_bags(graph: fx.Graph, device: torch.device) -> None:
-    """Lookups of one kind become one launch, which writes them side by side."""
-    groups: dict[Any, list[list[fx.Node]]] = defaultdict(list)
-    for node in graph.nodes:
-        if node.target is not core_ops.bag or value(node).ndim != 2 or value(node).device != device:
-            continue
-        table, ids, offsets, weights, mode, _, closed = node.args
-        if mode == "max" or value(table).dtype not in FLOATS or not is_static(sizes(table)) or 0 in sizes(table):
-            continue
-        if sizes(table)[1] > WIDEST_TABLE:
-            continue
-        kind = sizes(node), mode, closed, *(x and value(x).dtype for x in (table, ids, offsets, weights))
-        runs = groups[kind]
-        # The launch takes the place of the last lookup, so no earlier one may have been used by then.
-        if not runs or len(runs[-1]) == MOST_TABLES or any(not node < user for x in runs[-1] for user in x.users):
-            runs.append([])
-        runs[-1].append(node)
-    for run in (run for runs in groups.values() for run in runs):
-        width, add = sizes(run[0])[1], partial(call, graph)
-        with graph.inserting_before(run[-1]):
-            merged = add(ops.bags, [list(node.args) for node in run])
-            parts = [add(aten.slice.Tensor, merged, 1, at * width, (at + 1) * width) for at in range(len(run))]
-        for node, part in zip(run, parts, strict=True):
-            replace(node, part)
+def cast_before_cutting(site: Site) -> fx.Node | None:
+    """Ids that come as columns of a float matrix are cast by one launch, and not by one each."""
+    if not is_cast(site.node) or value(site.node).dtype not in IDS:
+        return None
+    if family(column := site.node.all_input_nodes[0]) not in (aten.select, aten.slice) or is_returned(site.node):
+        return None
+    matrix = column.all_input_nodes[0]
+    if matrix.op != "placeholder" or len(matrix.users) < _MANY_COLUMNS:
+        return None
+    return site.call(column.target, cast(matrix, value(site.node).dtype), *column.args[1:])  # type: ignore[arg-type]
+
+
+def hoist(node: Any, before: fx.Node) -> None:
+    """With all that it needs."""
+    if isinstance(node, fx.Node) and before < node:
+        for operand in node.all_input_nodes:
+            hoist(operand, before)
+        before.prepend(node)

@@ -25,7 +25,7 @@ from rowforge.core.graph import (
     weights,
 )
 from rowforge.core.layouts import restore_layouts
-from rowforge.gpu import attention, ops, packing, products, quantize, rewrites
+from rowforge.gpu import attention, ops, packing, products, quantize, reductions, rewrites, tables
 from rowforge.gpu.fuse import Fusion
 from rowforge.gpu.program import Program
 from rowforge.gpu.replay import Runner
@@ -92,23 +92,30 @@ def prepare(graph: fx.Graph, device: torch.device, *, pack: bool, fp8: bool = Fa
     views = [is_tensor(x) and _is_strided(x) for x in outputs(graph)]
     rewrites.apply(
         graph,
-        rewrites.norm_as_arithmetic,
-        rewrites.variance_as_arithmetic,
+        reductions.norm_as_arithmetic,
+        reductions.variance_as_arithmetic,
+        reductions.softmax_as_arithmetic,
         rewrites.pad_as_cat,
-        rewrites.gather_as_take,
         rewrites.plain_cast,
         rewrites.cast_before_viewing,
+        rewrites.cast_before_cutting,
     )
     graph = simplify(graph)
-    rewrites.merge_bags(graph, device)
+    tables.merge_bags(graph, device)
+    tables.merge_embeddings(graph, device)
+    rewrites.apply(graph, rewrites.gather_as_take)
+    graph = simplify(graph)
     rewrites.apply(
         graph,
         rewrites.join_neighbouring_slices,
         products.linear_over_middle_axis_as_mix,
+        products.linear_on_a_matrix,
         products.chain_as_gram,
         products.extreme_of_linear_as_nearest,
         rewrites.trust_nearest,
         attention.narrow_attention_as_attend,
+        reductions.thin_product_as_sum,
+        reductions.reduce_last_axis,
     )
     graph = simplify(graph)
     if pack:

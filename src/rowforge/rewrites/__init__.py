@@ -25,7 +25,7 @@ from rowforge.rewrites import (  # noqa: F401  (they register their rewrites)
 )
 from rowforge.rewrites.pieces import compute_only_what_is_used, take_parts_back
 from rowforge.rewrites.repeats import merge_repeats
-from rowforge.rewrites.rule import OPTIMIZATIONS, Fixed, sweep
+from rowforge.rewrites.rule import ECONOMIES, OPTIMIZATIONS, Fixed, sweep
 from rowforge.rewrites.siblings import merge_pointwise, merge_products
 from rowforge.rewrites.tokens import cut_into_tokens
 
@@ -45,24 +45,28 @@ def simplify(graph: fx.Graph, after_pass: AfterPass = lambda _: None) -> fx.Grap
     return graph
 
 
+def is_on_cpu(graph: fx.Graph) -> bool:
+    return all(value(node).is_cpu for node in graph.nodes if is_tensor(node))
+
+
 @building()
 def optimize(
     graph: fx.Graph, after_pass: AfterPass = lambda _: None, *, live: bool = False, merge: bool = True
 ) -> fx.Graph:
-    """Returns a copy of a simplified graph that suits the CPU's native code.
+    """Returns a copy of a simplified graph that has less to do, and on the CPU suits its native code.
 
     `live` weights change between calls. Without `merge`, siblings stay apart and the batch stays as it is.
     """
-    elsewhere = any(is_tensor(node) and not value(node).is_cpu for node in graph.nodes)
-    if elsewhere or depends_on_layout(graph) or any(map(mutates, graph.nodes)):
+    if depends_on_layout(graph) or any(map(mutates, graph.nodes)):
         return graph
-    graph = copy(graph)
+    graph, native = copy(graph), is_on_cpu(graph)
+    rules = OPTIMIZATIONS if native else ECONOMIES
     constant = Fixed(graph, weights(graph))
     fixed = Fixed(graph, []) if live else constant
 
     def settle() -> None:
         after_pass(graph)
-        while sweep(graph, fixed=constant) + merge_repeats(graph) + sweep(graph, OPTIMIZATIONS, fixed):
+        while sweep(graph, fixed=constant) + merge_repeats(graph) + sweep(graph, rules, fixed):
             after_pass(graph)
 
     settle()
@@ -76,7 +80,7 @@ def optimize(
         after_pass(graph)
     take_parts_back(graph)
     settle()
-    if not live:  # On long sequences, only a packed weight beats ATen's products.
+    if native and not live:  # On long sequences, only a packed weight beats ATen's products.
         cut_into_tokens(graph, constant)
         after_pass(graph)
     return graph

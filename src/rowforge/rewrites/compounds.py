@@ -7,7 +7,7 @@ from torch import fx
 
 from rowforge.core.graph import arguments, family, is_static, sizes, value
 from rowforge.core.rowwise import fits_a_row
-from rowforge.rewrites.rule import Fidelity, Site, is_simple, optimization
+from rowforge.rewrites.rule import Fidelity, Site, economy, is_simple, optimization
 from rowforge.rewrites.shapes import is_native_float, padded_all_round, shape_of
 
 aten = torch.ops.aten
@@ -22,7 +22,7 @@ def baddbmm_as_bmm(site: Site, term: fx.Node, left: fx.Node, right: fx.Node, bet
     return site.call(aten.add.Tensor, product, term, alpha=beta) if beta else product
 
 
-@optimization(Fidelity.EXACT, aten.glu.default)
+@economy(Fidelity.EXACT, aten.glu.default)
 def glu_as_gate(site: Site, x: fx.Node, dim: int) -> fx.Node | None:
     if not is_static([half := sizes(site.node)[dim]]) or value(x).dtype is not torch.float32:
         return None
@@ -63,7 +63,7 @@ def pad_as_cat(site: Site, x: fx.Node, pads: list[Any], fill: Any) -> fx.Node | 
     return padded_all_round(site, x, pads, fill) if fits_a_row(sizes(site.node)) else None
 
 
-@optimization(Fidelity.EXACT, aten.repeat.default)
+@economy(Fidelity.EXACT, aten.repeat.default)
 def repeat_as_expand(site: Site, x: fx.Node, counts: list[Any]) -> fx.Node | None:
     if not is_simple(shape := sizes(site.node)) or not is_simple(sizes(x)):
         return None

@@ -8,7 +8,7 @@ from torch import fx
 
 from rowforge.core.graph import arguments, family, is_static, is_tensor, sizes, value
 from rowforge.rewrites.norms import scale_and_shift
-from rowforge.rewrites.rule import Fidelity, Site, is_simple, optimization
+from rowforge.rewrites.rule import Fidelity, Site, economy, is_simple, optimization
 
 aten = torch.ops.aten
 
@@ -22,7 +22,7 @@ def _has_fixed_weights(site: Site, product: Any, kind: Any = aten.linear) -> boo
     return weight in site.fixed and (bias is None or (bias in site.fixed and sizes(bias) == sizes(weight)[:1]))
 
 
-@optimization(Fidelity.REASSOCIATES, aten.mul.Tensor, aten.add.Tensor)
+@economy(Fidelity.REASSOCIATES, aten.mul.Tensor, aten.add.Tensor)
 def fold_into_linear(site: Site, x: Any, term: Any, alpha: Any = 1) -> fx.Node | None:
     """linear(x, w, b) * s + t == linear(x, w * s, b * s + t), which is what becomes of a batch norm."""
     product = x.all_input_nodes[0] if family(x) is aten.reshape and len(x.users) == 1 else x
@@ -69,7 +69,7 @@ def _channels_last(weight: torch.Tensor) -> torch.Tensor:
     return weight.to(memory_format=torch.channels_last)
 
 
-@optimization(Fidelity.REASSOCIATES, aten.linear.default)
+@economy(Fidelity.REASSOCIATES, aten.linear.default)
 def shorten_concatenation(site: Site, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> fx.Node | None:
     """In attention over cat(q, k, q - k, q * k), `q - k` needs no columns of its own, and `q` one product a row."""
     if family(x) is not aten.cat or len(x.users) > 1 or not _has_fixed_weights(site, site.node):

@@ -20,7 +20,7 @@ from rowforge.core.graph import (
     value,
 )
 from rowforge.core.layouts import is_pinned
-from rowforge.rewrites.rule import Fidelity, Fixed, Site, is_simple, optimization, replace
+from rowforge.rewrites.rule import Fidelity, Fixed, Site, economy, is_simple, replace
 
 aten = torch.ops.aten
 
@@ -65,7 +65,7 @@ def _selected(node: fx.Node) -> Piece | None:
     return Piece(source, dim % value(source).ndim, index % extent, index % extent + 1)
 
 
-@optimization(Fidelity.EXACT, aten.cat.default)
+@economy(Fidelity.EXACT, aten.cat.default)
 def join_parts(site: Site, parts: list[fx.Node], dim: int) -> fx.Node | None:
     """Neighbouring slices become one, and a concatenation that only this one uses is spliced in."""
     axis, dtype = dim % value(site.node).ndim, value(site.node).dtype
@@ -93,7 +93,7 @@ def _is_uniform(cat: fx.Node, dtype: torch.dtype) -> bool:
     return all(value(x).dtype is dtype and value(x).ndim == value(cat).ndim for x in cat.all_input_nodes)
 
 
-@optimization(Fidelity.EXACT, aten.slice.Tensor)
+@economy(Fidelity.EXACT, aten.slice.Tensor)
 def join_slices(site: Site, x: fx.Node, *_: Any) -> fx.Node | None:
     outer, inner = piece_of(site.node), piece_of(x)
     if not outer or not inner or outer.axis != inner.axis:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import product
 from typing import Any
 
 import torch
@@ -88,13 +89,14 @@ class Rewrite:
 
 Rules = dict[Any, list[Rewrite]]
 REWRITES: Rules = defaultdict(list)  # These only respell, and suit every device.
-OPTIMIZATIONS: Rules = defaultdict(list)  # These suit native code on the CPU.
+OPTIMIZATIONS: Rules = defaultdict(list)  # These suit native code on the CPU,
+ECONOMIES: Rules = defaultdict(list)  # and these among them save work on any device.
 
 
-def _registering(rules: Rules) -> Callable[..., Callable[[Callable[..., Any]], Callable[..., Any]]]:
+def _registering(*tables: Rules) -> Callable[..., Callable[[Callable[..., Any]], Callable[..., Any]]]:
     def decorator(fidelity: Fidelity, *operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         def register(apply: Callable[..., Any]) -> Callable[..., Any]:
-            for op in operators:
+            for rules, op in product(tables, operators):
                 rules[op].append(Rewrite(apply, fidelity))
             return apply
 
@@ -104,6 +106,7 @@ def _registering(rules: Rules) -> Callable[..., Callable[[Callable[..., Any]], C
 
 
 rewrite, optimization = _registering(REWRITES), _registering(OPTIMIZATIONS)
+economy = _registering(OPTIMIZATIONS, ECONOMIES)
 
 
 def sweep(graph: fx.Graph, rules: Rules = REWRITES, fixed: Container[fx.Node] = ()) -> list[Rewrite]:

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from rowforge.core.graph import Size, family, is_static, is_tensor, sizes, value
-from rowforge.rewrites.rule import Fidelity, Site, is_simple, optimization
+from rowforge.rewrites.rule import Fidelity, Site, economy, is_simple
 
 aten = torch.ops.aten
 
@@ -24,13 +24,13 @@ def _staying(shape: tuple[Size, ...]) -> list[bool]:
     return [extent != 1 or (axis == 0 and is_static(shape)) for axis, extent in enumerate(shape)]
 
 
-@optimization(Fidelity.EXACT, aten.permute)
+@economy(Fidelity.EXACT, aten.permute)
 def idle_permute_as_reshape(site: Site, x: fx.Node, order: list[int]) -> fx.Node | None:
     moved = [axis % len(order) for axis in order if sizes(x)[axis] != 1]
     return site.reshape(x, sizes(site.node)) if moved == sorted(moved) and is_simple(sizes(x)) else None
 
 
-@optimization(Fidelity.EXACT, torch.Tag.pointwise)
+@economy(Fidelity.EXACT, torch.Tag.pointwise)
 def squeeze_pointwise(site: Site, *_: Any) -> fx.Node | None:
     node, shape = site.node, sizes(site.node)
     if site.index is not None or family(node) is aten.clone or all(stays := _staying(shape)) or not is_simple(shape):
@@ -46,7 +46,7 @@ def squeeze_pointwise(site: Site, *_: Any) -> fx.Node | None:
     return site.reshape(site.call(node.target, *args[0], **args[1]), shape)  # type: ignore[arg-type]
 
 
-@optimization(Fidelity.EXACT, aten.linear.default)
+@economy(Fidelity.EXACT, aten.linear.default)
 def linear_in_its_sources_shape(site: Site, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> fx.Node | None:
     """Tracing flattens the leading axes for each product, which hides what they were."""
     forms = x.all_input_nodes[:1] if family(x) is aten.reshape else []
@@ -61,7 +61,7 @@ def linear_in_its_sources_shape(site: Site, x: fx.Node, weight: fx.Node, bias: f
     return site.reshape(site.call(aten.linear.default, site.reshape(x, shape), weight, bias), sizes(site.node))
 
 
-@optimization(Fidelity.EXACT, aten.cat.default)
+@economy(Fidelity.EXACT, aten.cat.default)
 def stack_as_flat_cat(site: Site, parts: list[fx.Node], dim: int) -> fx.Node | None:
     """A stack on the last axis would be written an element at a time, so it is made the other way and turned."""
     shape, axis = sizes(site.node), dim % value(site.node).ndim
@@ -77,7 +77,7 @@ def stack_as_flat_cat(site: Site, parts: list[fx.Node], dim: int) -> fx.Node | N
     return None
 
 
-@optimization(Fidelity.EXACT, aten.slice.Tensor, aten.select.int)
+@economy(Fidelity.EXACT, aten.slice.Tensor, aten.select.int)
 def field_as_flat_slice(site: Site, x: fx.Node, dim: int, start: Any, *_: Any) -> fx.Node | None:
     """Neighbouring fields are then neighbouring slices, however they were cut."""
     shape, axis = sizes(x), dim % value(x).ndim
