@@ -37,6 +37,7 @@ ONE_KERNEL = {
     "sum of pairs": (lambda w, x: (x * x).sum(2), [], [(5, 6)]),
     "extremes": (lambda w, x: x.amax((1, 2)) - x.amin((2, 1)), [], [(3, 4)]),
     "softmax": (lambda w, x: x.softmax(1) + x.log_softmax(-2), [], [(7, 1)]),
+    "odd softmax": (lambda w, x: (x * 2).softmax(-1), [], [(2, 39, 39)]),
     "gated experts": (lambda w, g, x, y: torch.stack([x, y], 2) @ g.softmax(1)[..., None], [], [(2,), (9,), (9,)]),
     "last layer": (lambda w, x: F.linear(F.prelu(x, w[1]), w[0], w[1]).tanh(), [(1, 40), (1,)], [(40,)]),
     "first layer": (lambda w, x: F.linear(x, w[0], w[1]), [(6, 1), (6,)], [(1,)]),

@@ -18,6 +18,7 @@ from rowforge.rewrites import simplify
 class Everything(torch.nn.Linear):
     def forward(self, v, x, ids):
         pooled = F.embedding_bag(ids, self.weight, mode="mean") + self.weight[ids[:, 0]]
+        pooled = pooled + F.embedding(ids[:, 1], self.weight) + F.embedding(ids[:, 2], self.weight).tanh().softmax(1)
         attended = F.scaled_dot_product_attention(*[F.gelu(x.sin().sigmoid()).half().unsqueeze(1)] * 3)
         wide = F.linear(F.silu(x.cos().flatten(1).repeat(1, 4)), self.wide)
         products = v @ x @ x.mT, self.wide[:5, :8] @ (x[:, :8] + 1), wide, attended
@@ -40,6 +41,5 @@ def test_every_kind_of_kernel_compiles_for_hopper(tmp_path):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", COMPILE_FOR_HOPPER], env=environment, capture_output=True, text=True)
-    assert set(done.stdout.split()) == {"attention", "bags", "checked", "gram", "mix", "nearest", "rowwise"}, (
-        done.stderr
-    )
+    kinds = {"attention", "bags", "checked", "embeddings", "gram", "mix", "nearest", "rowwise"}
+    assert set(done.stdout.split()) == kinds, done.stderr

@@ -76,7 +76,7 @@ class Writer:
         self.operands: dict[fx.Node, str] = {}
         self.computed: dict[fx.Node, None] = {}
         self.widest = 1
-        self.looped = False
+        self.looped = self.reduces = False
         self._is_stored, self._cuts, self._rows, self._rough = is_stored, cuts, rows, rough
         self._names: dict[str, str] = {}
         self._values: dict[tuple[fx.Node, Place], str] = {}
@@ -237,6 +237,7 @@ class Writer:
         width, fold = sizes(x)[-1], _FOLDS[family(node)]
         if width > _WIDEST_REPEATED and (quotient(self._rows, math.prod(sizes(x)[:-1])) or 1) > 1:
             raise MustStore(node)
+        self.reduces = True
         totals: dict[int, str] = {}  # By the size of the tile.
         for column in self.columns(width):
             ((atom, _),) = column.terms

@@ -15,6 +15,7 @@ aten = torch.ops.aten
 
 WIDEST = 1 << 16  # One program takes a whole row, so a few wider ones would leave the GPU idle.
 _MOST_PARTS = 64
+_SHORT_ROW, _MOST_LONG_PARTS = 4096, 16  # A program tests or waits for each part in turn.
 FLOATS = {torch.float32: "tl.float32", torch.bfloat16: "tl.bfloat16", torch.float16: "tl.float16"}
 HALVES = (torch.bfloat16, torch.float16)
 TYPES = (*FLOATS, ops.FP8, torch.int8, torch.bool, torch.int64, torch.int32)
@@ -133,7 +134,8 @@ def fusible(node: fx.Node, device: torch.device) -> bool:
     if kind is aten.cat:
         parts = given["tensors"]
         alike = all(value(part).ndim == value(node).ndim and value(part).dtype in FLOATS for part in parts)
-        return alike and isinstance(sizes(node)[given["dim"]], int) and len(parts) <= _MOST_PARTS
+        most = _MOST_PARTS if math.prod(sizes(node)[1:]) <= _SHORT_ROW else _MOST_LONG_PARTS
+        return alike and isinstance(sizes(node)[given["dim"]], int) and len(parts) <= most
     if node.target in FOLDS:
         x = given["self"]
         last = value(x).ndim > 1 and given["keepdim"] and reduced_axes(x, given["dim"]) == [value(x).ndim - 1]

@@ -19,6 +19,7 @@ _TILE = 4096  # Values for one program, where rows are short enough.
 _VALUES_PER_WARP = 1024
 _SEARCH_SHARES = 4  # Programs that split the codes, since the rows alone may not fill the GPU.
 _LOOP_WARPS = 16
+_WARP = 32
 
 
 class Kernel:
@@ -91,8 +92,11 @@ def rowwise(results: Sequence[fx.Node], is_stored: Callable[[fx.Node], bool]) ->
             break
         # How many rows a program takes depends on the widest that it turned out to reduce.
         block, rows = max(1, min(_TILE // power_of_two(writer.widest), 256)), math.prod(sizes(results[0])[1:-1])
+        # Values of an odd row go one to a thread, and warps that shared the row would meet for every reduction.
+        alone = writer.reduces and writer.widest % 4 > 0 and _WARP < writer.widest < _VALUES_PER_WARP // 4
+        block //= 4 if alone else 1
         inner = rows if block > 1 and (rows % block == 0 or rows > 8 * block) else 0
-    warps = min(16, max(4, power_of_two(block * writer.widest // _VALUES_PER_WARP)))
+    warps = 1 if alone else min(16, max(4, power_of_two(block * writer.widest // _VALUES_PER_WARP)))
     if writer.looped:  # So that few rows are in flight, and a second pass finds its own in cache.
         warps = _LOOP_WARPS
     if inner:

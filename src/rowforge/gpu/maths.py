@@ -24,9 +24,16 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def largest(x: tl.tensor) -> tl.tensor:
     """Of each row. Triton's own passes over a NaN."""
-    return tl.max(x, 1, keep_dims=True) + tl.sum(tl.where(x == x, 0.0, x), 1, keep_dims=True)
+    if _INTERPRETED:  # It would call `_larger` for each value.
+        return tl.max(x, 1, keep_dims=True) + tl.sum(tl.where(x == x, 0.0, x), 1, keep_dims=True)
+    return tl.reduce(x, 1, _larger, keep_dims=True)
 
 
 @triton.jit

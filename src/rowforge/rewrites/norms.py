@@ -7,7 +7,7 @@ from torch import fx
 
 from rowforge.core.graph import arguments, value
 from rowforge.rewrites.rule import Fidelity, Site, rewrite
-from rowforge.rewrites.shapes import cast, is_native_float
+from rowforge.rewrites.shapes import cast
 
 aten = torch.ops.aten
 
@@ -32,7 +32,7 @@ def drop_position_of_extreme(site: Site, x: fx.Node, dim: int, keep: bool) -> fx
 def batch_norm_as_affine(site: Site, x: fx.Node, *_: Any) -> Any:
     """Among convolutions, an image's is left whole, to be folded into one or to take ATen one pass."""
     given, rank = arguments(site.producer), value(x).ndim
-    if given.get("training") or not site.only_first_used or not is_native_float(x):
+    if given.get("training") or not site.only_first_used or value(x).dtype not in (torch.float32, torch.bfloat16):
         return None
     if rank > 3 and site.node.graph.find_nodes(op="call_function", target=aten.convolution.default):
         return None
