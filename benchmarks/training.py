@@ -22,6 +22,7 @@ import torch
 from gradients import GradientReference, differentiate, widened
 
 from rowforge.models import dcn, dlrm, shape_tokenizer, wukong
+from rowforge.tools.footprint import keep_freed_memory
 from rowforge.tools.process import Failed, Remote
 from rowforge.torch_compat import tensors_of, tree_map_only, with_inductor
 
@@ -77,6 +78,7 @@ class Contender:
             self.config = replace(
                 self.config, layers=(*self.config.layers[: options.layers - 1], self.config.layers[-1])
             )
+        keep_freed_memory()  # Or most of a step on the CPU is page faults, in the tables' dense gradients.
         torch.manual_seed(0)
         with self.device:
             self.model = self.run = case.kind.build(self.config).train()

@@ -138,3 +138,9 @@ def test_atens_kernels_and_the_caller_get_eagers_layouts(gpu):
     x = gpu.put(torch.randn(3, 4, 6))
     torch.testing.assert_close(fast(x), model(x), check_stride=True)
     torch.testing.assert_close(fast(x.mT.contiguous().mT), model(x))
+
+
+def test_a_number_that_is_a_tensor_on_the_cpu_is_fused_too(gpu):
+    model = gpu.model(lambda _, x: (x / torch.sqrt(torch.tensor(x.shape[1]))).softmax(1))
+    fast = gpu.matches_eager(model, rows((6,)))
+    assert gpu.steps(fast) == ["rowwise"] and fast.explain().fallback_ops == []

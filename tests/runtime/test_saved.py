@@ -245,6 +245,17 @@ def test_a_file_loads_at_another_precision(fast, path):
     assert "stay rounded" in str(loaded.explain())
 
 
+def test_bf16_takes_the_products_that_another_device_named_otherwise(tmp_path):
+    def rename(metadata, _):
+        model = json.loads(metadata["model"])
+        metadata["model"] = json.dumps(model | {"layers": {f"{name} 0": "bf16" for name in model["layers"]}})
+
+    fast = rowforge.compile(nn.Linear(64, 32).eval(), (x := torch.randn(9, 64),), precision="bf16")
+    fast.save(tmp_path / "a")
+    rewrite(tmp_path / "a", rename)
+    assert torch.equal(rowforge.load(tmp_path / "a")(x), fast(x))
+
+
 def test_conditions_that_a_file_leaves_out_are_found_again(tmp_path):
     def forget(metadata, _):
         model = json.loads(metadata["model"])

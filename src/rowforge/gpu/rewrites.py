@@ -1,5 +1,6 @@
 """Respells a graph in the operators that the GPU's kernels take: one kind of cast, and every gather as `take`."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,9 @@ from rowforge.core.graph import (
     call,
     family,
     inputs,
+    is_pointwise,
     is_returned,
+    is_static,
     is_tensor,
     prune,
     quotient,
@@ -33,6 +36,7 @@ aten = torch.ops.aten
 
 Rule = Callable[[Site], fx.Node | None]
 _MANY_COLUMNS = 4
+_MOST_FOR_A_COLUMN = 64  # Values that may be cast in vain.
 
 
 def apply(graph: fx.Graph, *rules: Rule) -> None:
@@ -142,9 +146,20 @@ def cast_before_cutting(site: Site) -> fx.Node | None:
     if family(column := site.node.all_input_nodes[0]) not in (aten.select, aten.slice) or is_returned(site.node):
         return None
     matrix = column.all_input_nodes[0]
-    if matrix.op != "placeholder" or len(matrix.users) < _MANY_COLUMNS:
+    if matrix.op != "placeholder" or len(matrix.users) < _MANY_COLUMNS or not is_static(row := sizes(matrix)[1:]):
         return None
-    return site.call(column.target, cast(matrix, value(site.node).dtype), *column.args[1:])  # type: ignore[arg-type]
+    if math.prod(row) > _MOST_FOR_A_COLUMN * len(matrix.users):
+        return None
+    whole: Any = cast(matrix, value(site.node).dtype)
+    return site.call(column.target, whole, *column.args[1:], **column.kwargs)  # type: ignore[arg-type]
+
+
+def number_on_device(site: Site) -> None:
+    """Such as `torch.sqrt(torch.tensor(width))`. One tensor on the CPU would rule out a CUDA graph."""
+    device = value(site.node).device
+    for x in site.node.all_input_nodes if is_pointwise(site.node) and site.node not in site.fixed else ():
+        if x in site.fixed and is_tensor(x) and not sizes(x) and value(x).device != device:
+            site.node.replace_input_with(x, site.call(aten._to_copy.default, x, device=device))
 
 
 def hoist(node: Any, before: fx.Node) -> None:

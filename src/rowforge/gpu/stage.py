@@ -95,6 +95,7 @@ def prepare(graph: fx.Graph, device: torch.device, *, pack: bool, fp8: bool = Fa
         reductions.norm_as_arithmetic,
         reductions.variance_as_arithmetic,
         reductions.softmax_as_arithmetic,
+        rewrites.number_on_device,
         rewrites.pad_as_cat,
         rewrites.plain_cast,
         rewrites.cast_before_viewing,

@@ -197,9 +197,10 @@ def _rewritten(captured: Captured) -> tuple[list[fx.Graph], list[str]]:
 
 
 def _narrowing(captured: Captured, graphs: list[fx.Graph], borrowed: set[str], calls: Iterable[Call]) -> Narrowing:
-    """A file brings its choice along."""
+    """A file brings its choice along. bf16 takes every product, whatever this device has merged and named."""
     if captured.layers is not None:
-        return Narrowing(captured.layers, {})
+        found = choose("bf16", graphs, captured.weights, set(), calls).layers if captured.precision == "bf16" else {}
+        return Narrowing({**captured.layers, **found}, {})
     own = tables(graphs).intersection(captured.state) - borrowed
     return choose(captured.precision, graphs, captured.weights, own, calls)
 

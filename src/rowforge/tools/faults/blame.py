@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from rowforge import rewrites
 from rowforge.capture.variants import capture
 from rowforge.core.accuracy import Inputs
-from rowforge.rewrites.rule import OPTIMIZATIONS, REWRITES, Rewrite
+from rowforge.rewrites.rule import ECONOMIES, OPTIMIZATIONS, REWRITES, Rewrite
 from rowforge.runtime.executable import unstaged
 from rowforge.runtime.model import CompiledModel
 from rowforge.tools.faults.backends import Backend, Compiled
@@ -62,7 +62,7 @@ class Rewriting(Backend):
         }
         with ExitStack() as stack:
             stack.enter_context(patch.dict(vars(rewrites), passes))
-            for rules in (REWRITES, OPTIMIZATIONS):
+            for rules in (REWRITES, OPTIMIZATIONS, ECONOMIES):
                 stack.enter_context(patch.dict(rules, {op: list(map(rationed, found)) for op, found in rules.items()}))
             yield
 
