@@ -91,6 +91,11 @@ def python_source(expression: Any) -> str:
     return str(PythonPrinter().doprint(expression))
 
 
+def drop_cublas_workspaces() -> None:
+    """The next product on each stream allocates a new one."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def native_library() -> str:
     """The path of torch's extension module. Symbols of the libraries that it links, OpenMP's too, resolve from it."""
     return str(torch._C.__file__)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from rowforge.backend import backend
 from rowforge.core.errors import OutOfRange
+from rowforge.torch_compat import drop_cublas_workspaces
 
 
 def ranker(w, x, ids, offsets):
@@ -28,6 +29,20 @@ def replays(monkeypatch):
     graphs, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (graphs.append(graph), replay(graph)))
     return graphs
+
+
+def test_a_graph_outlives_other_graphs_and_the_workspaces_of_cublas(real_gpu, replays):
+    """So deep a product of so few rows is split along its depth, and its parts meet in the workspace."""
+    model = real_gpu.model(lambda w, x: F.linear(F.linear(x.sin(), w[0]).sin(), w[1]), (64, 16384), (8, 64))
+    fast, other = (real_gpu.matches_eager(model, lambda n: (torch.randn(n, 16384),), batches=(8,)) for _ in range(2))
+    x = real_gpu.put(torch.randn(8, 16384))
+    del other
+    replays.clear()
+    gc.collect()
+    drop_cublas_workspaces()
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(fast(x), model(x), rtol=1e-3, atol=1e-4)
+    assert len(replays) == 1
 
 
 def test_results_outlive_later_replays_with_any_number_of_ids(real_gpu, replays):

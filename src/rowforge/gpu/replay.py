@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rowforge.gpu.program import Program
 from rowforge.gpu.streams import TwoStreams
-from rowforge.torch_compat import tensors_of
+from rowforge.torch_compat import drop_cublas_workspaces, tensors_of
 
 MOST_GRAPHS = 16  # For sizes as they are,
 MOST_BUCKETS = 64  # and for sizes rounded up.
@@ -116,11 +116,14 @@ class Recording:
         lane.capturing.wait_stream(caller)
         with torch.cuda.stream(lane.capturing), torch.random.fork_rng([program.device]):
             body.launch()  # Libraries set themselves up on a stream's first call.
+            # The graph needs workspaces in its own memory. Inductor frees PyTorch's, and so does another graph's end.
+            drop_cublas_workspaces()
             self.graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 self.results = body.launch()
             finally:
                 self.graph.capture_end()
+                drop_cublas_workspaces()
         caller.wait_stream(lane.capturing)
 
 
