@@ -29,6 +29,15 @@ def test_every_side_of_a_branch_on_the_batch_size(function, example):
     assert fast.check(model, map(floats([4]), (1, 2, 3, 100, 101, 500))).passed
 
 
+def test_a_batch_of_one_is_covered_when_the_model_refuses_an_empty_one():
+    def flat(m, x):
+        if x.shape[0] < 3:  # It leaves a condition, but the same graph.
+            pass
+        return x.view(x.shape[0], -1) * 2
+
+    assert_matches_eager(Lambda(flat), floats([2, 2]), batches=(1, 2, 3))
+
+
 def test_a_branch_on_another_size_being_one():
     model = Lambda(lambda m, x, y: x + (y.sum(0) if y.shape[0] > 1 else -y))
     fast = rowforge.compile(model, (torch.randn(9, 4), torch.randn(3, 4)))

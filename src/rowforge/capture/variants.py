@@ -211,7 +211,7 @@ class _Capture:
         """Tracing keeps one side of each branch on the batch size, and records the condition."""
         batch: Any = main.batch
         (symbol,) = batch.free_symbols
-        tried = {0, 1} if self.excluded else set()
+        tried = {n for n in (0, 1) if (*main.origins[symbol], n) in self.excluded}
         while len(self.variants) < _MOST_VARIANTS:
             if not (untried := {edge for variant in self.variants for edge in _edges(variant.sizes)} - tried):
                 break
