@@ -75,7 +75,7 @@ def _permute(node: fx.Node, x: fx.Node, dims: list[int]) -> Carried:
     return [(x, [order.index(axis) for axis in range(_rank(x))])]
 
 
-@_rule(aten.slice, aten._softmax, aten._log_softmax, aten._safe_softmax, aten.cumsum, aten.unfold)
+@_rule(aten.slice, aten._softmax, aten._log_softmax, aten._safe_softmax, aten.cumsum, aten.unfold, ops.best)
 def _along(node: fx.Node, x: fx.Node, dim: int, *_: Any) -> Carried:
     return [(x, _except(x, [dim]))]
 

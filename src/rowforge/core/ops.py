@@ -10,6 +10,7 @@ from rowforge.torch_compat import FakeTensor
 DEEPEST = 1 << 16  # A sum of this many products of bytes fits in an int32.
 RUNS = {8: 1, 7: 4}  # By the bits of a quantized input: how many pairs of its products fit in 16 bits.
 SMALLEST_STEP = 1e-36
+HEAP_SHARE = 64  # ATen's `topk` uses a heap when it keeps at most one value in so many.
 
 WITHIN = "within"  # For `closed`: the offsets end with the last bag's end, and may leave out ids at either end.
 
@@ -67,6 +68,13 @@ def quantized_linear(x: Tensor, weight: Tensor, bits: int) -> Tensor:
     low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
     step = (high / steps(bits) - low / steps(bits)).clamp(min=SMALLEST_STEP)
     return functional.linear((x / step).round(), weight.float()) * step
+
+
+def best(x: Tensor, dim: int, count: int, largest: bool, stable: bool) -> Tensor:
+    """Where the best values are, best first. Equals stay in order if `stable`, or else come as from ATen's heap."""
+    if stable:
+        return x.argsort(dim=dim, descending=largest, stable=True).narrow(dim, 0, count).contiguous()
+    return x.topk(count, dim, largest).indices
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, biases: Tensor | None, lengths: Any, scale: float) -> Tensor:

@@ -106,6 +106,10 @@ class Val:
         packed = self.code.builder.bitcast(self.ir, ir.IntType(self.width))
         return Val(self.code, self.code.builder.zext(packed, I64))
 
+    def lowest_bit(self) -> "Val":
+        """The position of the lowest one in an integer that isn't zero."""
+        return self.intrinsic("cttz", self.code.constant(1, BIT))
+
     def splat(self, width: int) -> "Val":
         return self if width == 1 else self.code.join([self], vectorize=True).shuffle([0] * width)
 

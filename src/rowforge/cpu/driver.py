@@ -17,7 +17,8 @@ from rowforge.cpu.lookups import FEW_ROWS, LookupEmitter, fetched_together
 from rowforge.cpu.maps import MapEmitter, coalesce, wide_axis
 from rowforge.cpu.products import ProductEmitter, packing_of, workspace_bytes
 from rowforge.cpu.target import Target
-from rowforge.rows.ir import Attention, Buffer, Map, Product, Program, Role, Step, View, substitute
+from rowforge.cpu.top import TopEmitter
+from rowforge.rows.ir import Attention, Buffer, Map, Product, Program, Role, Step, Top, View, substitute
 from rowforge.rows.layout import LINE, Layout, lay_out, round_up
 
 ENTRY = "run"
@@ -217,6 +218,8 @@ class _Driver:
             ProductEmitter(scope, step).emit()
         elif isinstance(step, Attention):
             attention.AttentionEmitter(scope, step).emit()
+        elif isinstance(step, Top):
+            TopEmitter(scope, step).emit()
         elif fetch:
             LookupEmitter(scope, step).fetch()
         else:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rowforge.cpu.code import BIT, F32, I64, Code, Pointer, Val, Variable
+from rowforge.cpu.code import F32, I64, Code, Pointer, Val, Variable
 from rowforge.cpu.expressions import ELEMENTS
 from rowforge.cpu.maths import multiply_add
 from rowforge.cpu.target import Target
@@ -126,7 +126,7 @@ class _Kernel:
         partial, left = self._zeros(self.vectors), self.code.variable(mask)
 
         def next_non_zero() -> None:
-            k = left.get().intrinsic("cttz", self.code.constant(1, BIT))
+            k = left.get().lowest_bit()
             left.set(left.get() & (left.get() - 1))
             weights = self._line((panel + k * self.width).in_register(), self.vectors)
             self._multiply_add(partial, (values + k).load(), weights)

@@ -4,13 +4,14 @@ import math
 
 from rowforge.cpu.driver import splits_columns
 from rowforge.cpu.target import Target
-from rowforge.rows.ir import Attention, Lookup, Product, Program, Step, views, walk
+from rowforge.rows.ir import Attention, Lookup, Product, Program, Step, Top, views, walk
 
 _WORTH_A_THREAD = 30_000  # Cycles. Waking a thread and waiting for it takes a fraction of this.
 _BYTES_A_CYCLE = 16  # From the last-level cache.
 _WORTH_A_BARRIER = 1 << 17  # Bytes of weights.
 _ROWS_TO_HIDE_WEIGHTS = 12  # With fewer rows a thread waits on weights, and had better read only its share.
 _USUAL_BAG = 16
+_A_PLACE_IN_A_HEAP = 100  # Cycles.
 _MANY_WORKERS = 8
 
 
@@ -50,6 +51,8 @@ def _cycles(step: Step, lanes: int) -> float:
         return step.out.size * (step.weight.shape[1] + 8) / (2 * lanes)
     if isinstance(step, Attention):
         return step.length * (step.query.size + step.out.size) / lanes
+    if isinstance(step, Top):
+        return step.source.size / lanes + step.out.size * _A_PLACE_IN_A_HEAP
     if isinstance(step, Lookup):
         ids = step.ids.size if step.offsets is None else _USUAL_BAG * math.prod(step.out.shape[:-1])
         return ids * (20 + step.out.shape[-1] / 2)

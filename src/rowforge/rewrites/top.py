@@ -1,47 +1,42 @@
-"""The best few of very many, as in scoring a whole catalogue."""
+"""Ranking within a row, as in taking the best few of a whole catalogue.
 
-import operator
+Indices are native only where equal values would come in ATen's order.
+"""
+
+from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from rowforge.core.graph import sizes, value
+from rowforge.core import ops
+from rowforge.core.graph import is_static, sizes, value
 from rowforge.rewrites.rule import Fidelity, Site, optimization
-from rowforge.torch_compat import FakeTensor
+from rowforge.rewrites.shapes import is_native_float
 
 aten = torch.ops.aten
 
-_GROUP = 32
-_FEWEST = 4096  # With fewer, one call to ATen is quicker than several.
-
-
-def top_of_groups(x: Tensor, peaks: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`x.topk(count)`, given the peak of each whole group of a matrix's columns. The best are in the best groups."""
-    if isinstance(x, FakeTensor):
-        return x.topk(count)
-    starts = peaks.topk(count + 1, sorted=False).indices * _GROUP
-    rest = torch.arange(peaks.shape[1] * _GROUP, x.shape[1], device="cpu").expand(len(x), -1)
-    columns = torch.cat([(starts[..., None] + torch.arange(_GROUP, device="cpu")).flatten(1), rest], 1)
-    values, places = x.gather(1, columns).topk(count + 1)
-    distinct = (values[:, :-1] > values[:, 1:]).all(1)
-    values, indices = values[:, :-1].contiguous(), columns.gather(1, places[:, :-1])
-    if not distinct.all():  # ATen has its own order for equals.
-        values[~distinct], indices[~distinct] = x[~distinct].topk(count)
-    return values, indices
-
 
 @optimization(Fidelity.EXACT, aten.topk.default)
-def top_by_groups(site: Site, x: fx.Node, count: int, dim: int, largest: bool, ordered: bool) -> fx.Node | None:
+def top_by_heap(site: Site, x: fx.Node, count: Any, dim: int, largest: bool, ordered: bool) -> fx.Node | None:
+    if not _can_rank(x, dim) or not isinstance(count, int) or not count:
+        return None
+    as_aten = ops.HEAP_SHARE * count <= sizes(x)[dim]
+    return _ranked(site, x, dim, count, largest, not as_aten) if as_aten or (ordered and site.only_first_used) else None
+
+
+@optimization(Fidelity.EXACT, aten.sort.default, aten.sort.stable)
+def sort_by_heap(site: Site, x: fx.Node, *options: Any) -> fx.Node | None:
+    *stable, dim, descending = options
+    if not _can_rank(x, dim) or not (any(stable) or site.only_first_used):
+        return None
+    return _ranked(site, x, dim, sizes(x)[dim], descending, True)
+
+
+def _can_rank(x: fx.Node, dim: int) -> bool:
     shape = sizes(x)
-    if len(shape) != 2 or dim % 2 != 1 or not (largest and ordered) or value(x).dtype is not torch.float32:
-        return None
-    if (
-        not all(isinstance(n, int) for n in (count, shape[1]))
-        or shape[1] < max(_FEWEST, 8 * _GROUP * count)
-        or not count
-    ):
-        return None
-    groups = shape[1] // _GROUP
-    whole = site.reshape(site.call(aten.slice.Tensor, x, 1, 0, groups * _GROUP), (shape[0], groups, _GROUP))
-    found = site.call(top_of_groups, x, site.call(aten.amax.default, whole, [2]), count)
-    return site.call(operator.getitem, found, site.index)
+    return len(shape) > 1 and is_static([shape[dim]]) and 0 < shape[dim] < 2**31 and is_native_float(x)
+
+
+def _ranked(site: Site, x: fx.Node, dim: int, count: int, largest: bool, stable: bool) -> fx.Node:
+    places = site.call(ops.best, x, dim % value(x).ndim, count, largest, stable)
+    return places if site.index else site.call(aten.gather.default, x, dim, places)

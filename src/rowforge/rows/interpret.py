@@ -23,6 +23,7 @@ from rowforge.rows.ir import (
     Role,
     Step,
     Sum,
+    Top,
     View,
     views,
 )
@@ -78,6 +79,8 @@ class _Run:
             case Lookup():
                 self.sum = self.look_up(step).view(out.shape)
                 out.copy_(self.evaluate(step.epilogue))
+            case Top():
+                out.copy_(ops.best(self.evaluate(step.source), -1, out.shape[-1], step.largest, step.stable))
             case Attention():
                 entries, heads = self.rows // step.queries * step.length, out.shape[1]
                 keys, values = (self.memory[x.buffer].view(entries, heads, -1) for x in (step.keys, step.values))

@@ -200,7 +200,17 @@ class Attention:
     scale: float
 
 
-Step = Map | Product | Lookup | Attention
+@dataclass(frozen=True)
+class Top:
+    """out[..., :] is `ops.best` of source[..., :]."""
+
+    out: View
+    source: View
+    largest: bool
+    stable: bool
+
+
+Step = Map | Product | Lookup | Attention | Top
 
 
 @dataclass(frozen=True)
@@ -222,7 +232,7 @@ def is_copy(step: Step) -> bool:
 
 
 Tree = TypeVar("Tree")
-_BRANCHES = (Apply, Checked, Pick, Map, Product, Lookup, Attention)
+_BRANCHES = (Apply, Checked, Pick, Map, Product, Lookup, Attention, Top)
 
 
 def walk(tree: Any) -> Iterator[Any]:

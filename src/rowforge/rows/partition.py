@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from rowforge.core import jagged
+from rowforge.core import jagged, ops
 from rowforge.core.errors import Unsupported
 from rowforge.core.graph import (
     Fallback,
@@ -15,6 +15,7 @@ from rowforge.core.graph import (
     depends_on_layout,
     family,
     has_effect,
+    is_pointwise,
     is_random,
     is_tensor,
     is_view,
@@ -33,6 +34,8 @@ from rowforge.torch_compat import tensors_of
 aten = torch.ops.aten
 
 _IMAGE = "it works on a convolution's result, which keeps ATen's layout"
+_MAKE_SCORES = (aten.linear, ops.quantized_linear, aten._to_copy, aten.masked_fill, aten.reshape)
+_MOST_SCORES = 1 << 25  # Bytes in a row. They pass through memory a block at a time, and in ATen the whole batch's do.
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Partition:
         calls = [node for node in graph.nodes if node.op == "call_function" and node not in self.analysis.constants]
         if depends_on_layout(graph):
             self.reasons = dict.fromkeys(calls, "the graph uses as_strided, so layouts have to stay as they are")
+        self._scores = _on_the_way_to_ranking(calls)
         for node in calls:
             self._try(node)
         self._leave_idle_views(graph)
@@ -109,7 +113,8 @@ class Partition:
             buffers = {source.node: buffer for source, buffer in row.operands.items()}
             buffers[node] = row.scratch(row.shape, row.dtype).buffer
             unstored = [buffer for x, buffer in buffers.items() if _is_summed(x) and (x is node or x in self.sources)]
-            if any(x.per_row and x.nbytes > LARGEST_ROW and x not in unstored for x in row.buffers):
+            most = _MOST_SCORES if node in self._scores else LARGEST_ROW
+            if any(x.per_row and x.nbytes > most and x not in unstored for x in row.buffers):
                 raise Unsupported(f"a row of {math.prod(row.shape):,} values or its input doesn't fit in cache")
             self.sources[node] = list(row.operands)
         except Unsupported as obstacle:
@@ -176,6 +181,16 @@ class Partition:
                 limit = numbers[x] if whole else numbers[node]
                 latest[x] = min(latest.get(x, limit), limit)
         return numbers
+
+
+def _on_the_way_to_ranking(nodes: list[fx.Node]) -> set[fx.Node]:
+    """Each `best`, what picks by it, and the products and pointwise operators that serve nothing else."""
+    found = {node for node in nodes if node.target is ops.best}
+    found |= {user for node in found for user in node.users if family(user) is aten.gather}
+    for node in reversed(nodes) if found else ():
+        if found.issuperset(node.users) and (is_pointwise(node) or family(node) in _MAKE_SCORES):
+            found.add(node)
+    return found
 
 
 def _is_summed(node: fx.Node) -> bool:

@@ -14,7 +14,7 @@ from rowforge.core.errors import Unsupported
 from rowforge.core.graph import family, sizes, value
 from rowforge.core.rowwise import NARROWEST_PRODUCT
 from rowforge.rows.builder import Value
-from rowforge.rows.ir import NARROW, Apply, Checked, Lookup, Map, Pick, Product, Role, Sum, View
+from rowforge.rows.ir import NARROW, Apply, Checked, Lookup, Map, Pick, Product, Role, Sum, Top, View
 from rowforge.rows.lowering import Lowering, lowers
 from rowforge.rows.matmul import dots, is_better_unpacked
 
@@ -113,6 +113,14 @@ def _layer_norm(row: Lowering, x: fx.Node, shape: list[int], gain: Any, bias: An
     normal = centred * (1 / (_mean(centred * centred, axes) + eps).apply("sqrt"))
     normal = normal * row.read(gain) if gain else normal
     return normal + row.read(bias) if bias else normal
+
+
+@lowers(ops.best)
+def _best(row: Lowering, x: fx.Node, dim: int, count: int, largest: bool, stable: bool) -> Value:
+    source = row.read(x).stored().moved(lambda meta: meta.movedim(dim, -1))
+    out = row.scratch((*source.shape[:-1], count), row.dtype)
+    row.steps.append(Top(out, source.view(), largest, stable))
+    return row.load(out).moved(lambda meta: meta.movedim(-1, dim))
 
 
 @lowers(aten.bmm.default)
