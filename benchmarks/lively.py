@@ -21,10 +21,14 @@ def enliven(model: nn.Module, draw: Draw) -> tuple[nn.Module, Draw]:
             module.weight.normal_(0, module.in_features**-0.5)
         elif isinstance(module, nn.BatchNorm1d | nn.LayerNorm):
             module.weight.uniform_(0.5, 1.5)
-    model.eval()
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm1d):
+    return with_statistics(model, draw, 256)
+
+
+@torch.no_grad()
+def with_statistics(model: nn.Module, draw: Draw, rows: int) -> tuple[nn.Module, Draw]:
+    for module in model.eval().modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
             module.momentum = None  # So that one batch sets the statistics.
             module.train()
-    model(*draw(256))
+    model(*draw(rows))
     return model.eval(), draw

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from lively import with_statistics
 from torch import Tensor, nn
 from transformers import BertConfig, BertModel, ResNetConfig, ResNetModel
 
@@ -20,13 +21,7 @@ class Plain(nn.Module):
 
 
 def resnet50() -> tuple[nn.Module, Any]:
-    model = Plain(ResNetModel(ResNetConfig()))
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.momentum = None  # So that one batch sets the statistics.
-    with torch.no_grad():
-        model(torch.randn(4, *IMAGE))
-    return model.eval(), lambda rows: (torch.randn(rows, *IMAGE),)
+    return with_statistics(Plain(ResNetModel(ResNetConfig())), lambda rows: (torch.randn(rows, *IMAGE),), 4)
 
 
 def bert() -> tuple[nn.Module, Any]:
