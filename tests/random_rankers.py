@@ -34,6 +34,10 @@ def masked(x):
     return y
 
 
+def hot(ids):
+    return ids.new_zeros(ids.shape[0], 23).scatter(1, ids[:, :2], 1) + F.one_hot(ids[:, -1], 23)
+
+
 class RandomRanker(RandomModel):
     def normalized(self, *layers):
         for layer in layers:
@@ -51,6 +55,7 @@ class RandomRanker(RandomModel):
             (
                 lambda x, y, _: x - x.logsumexp(axis, keepdim=True),
                 lambda x, y, _: x * (x + x.sin().flip(axis) * 3).std(axis, correction=0, keepdim=True).square(),
+                lambda x, y, _: x / (1 + x.norm(1, axis, True) + x.norm(torch.inf, axis, True)),
                 lambda x, y, _: x + sum(torch.var_mean(x, axis, correction=0, keepdim=True)),
                 lambda x, y, _: x * (x > 0.3).any(axis, keepdim=True) + (x < 1.3).all(axis, keepdim=True),
             )
@@ -74,14 +79,14 @@ class RandomRanker(RandomModel):
         axis = self.axis(x)
         count, edges = min(self.small(), x.shape[axis]), self.constant(torch.randn(self.small()).sort().values)
         if x.shape[axis] > 64:
-            return None
+            return lambda x, y, _: x.sort(axis).values
         return self.random.choice(
             (
                 lambda x, y, _: x.topk(count, axis, largest=count % 2 == 0).values,
-                lambda x, y, _: x.cumsum(axis) / 4,
+                lambda x, y, _: x.gather(axis, x.argsort(dim=axis, descending=True, stable=True)).cumsum(axis) / 4,
                 lambda x, y, _: x.gather(axis, x.argmax(axis, keepdim=True)) - x.gather(axis, x.min(axis, True)[1]),
                 lambda x, y, sparse: torch.bucketize(sparse[0] / 8 - 1, edges(), right=count % 2 == 0) / 3,
-                lambda x, y, sparse: x.new_zeros(sparse[0].shape[0], 23).scatter(1, sparse[0][:, :2].long(), 1.0),
+                lambda x, y, sparse: hot(sparse[0].long()).to(x.dtype),
             )
         )
 

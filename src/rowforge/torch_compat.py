@@ -85,10 +85,10 @@ def without_autocast() -> Any:
 
 
 def python_source(expression: Any) -> str:
-    """A SymPy expression over sizes, as Python."""
+    """A SymPy expression over sizes, as Python with its functions unqualified."""
     from torch.utils._sympy.printers import PythonPrinter
 
-    return str(PythonPrinter().doprint(expression))
+    return str(PythonPrinter().doprint(expression)).replace("math.", "").replace("torch.sym_", "")
 
 
 def drop_cublas_workspaces() -> None:

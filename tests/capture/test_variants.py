@@ -1,3 +1,4 @@
+import math
 from collections import namedtuple
 
 import pytest
@@ -36,6 +37,49 @@ def test_a_batch_of_one_is_covered_when_the_model_refuses_an_empty_one():
         return x.view(x.shape[0], -1) * 2
 
     assert_matches_eager(Lambda(flat), floats([2, 2]), batches=(1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda x: x.chunk(math.ceil(x.shape[0] / 16)), lambda x: x.split(16)], ids=["ceil", "split"]
+)
+def test_a_loop_over_chunks_is_captured_for_the_first_few_counts_and_says_so(cut, tmp_path):
+    model = Lambda(lambda m, x: torch.cat([m.norm(part) for part in cut(x)]), norm=nn.BatchNorm1d(3))
+    rowforge.compile(model, (torch.randn(9, 3),), strict=True).save(tmp_path / "ghost.rowforge")
+    fast = rowforge.load(tmp_path / "ghost.rowforge")
+    assert fast.check(model, map(floats([3]), range(1, 50))).passed
+    with pytest.raises(BadArgument, match=r'8 ways or more.*backend="rowforge"'):
+        fast(torch.randn(1000, 3))
+
+
+def test_python_may_read_a_constant_that_is_no_part_of_the_state():
+    def signed(m, x):
+        return torch.stack([x[:, at] if keep else -x[:, m.order[at]] for at, keep in enumerate(~m.flip)], 1)
+
+    model = Lambda(signed)
+    model.flip, model.order = torch.tensor([True, False, True]), torch.tensor([2, 1, 0])
+    assert assert_matches_eager(model, floats([3])).fallback_ops == []
+    with pytest.raises(CaptureError, match="values in a tensor"):
+        rowforge.compile(Lambda(signed, flip=model.flip, order=model.order), (torch.randn(4, 3),))
+
+
+def test_a_constant_that_was_written_to_is_not_read_as_it_was():
+    def flipped(m, x):
+        flags = torch.zeros(2)
+        flags[1:].add_(x.sum())
+        return x if flags[1] > 0 else -x
+
+    with pytest.raises(CaptureError, match="values in a tensor"):
+        rowforge.compile(Lambda(flipped), (torch.randn(4, 3),))
+
+
+def test_a_constant_mask_selects_natively_and_keeps_its_count_in_refresh():
+    mask = torch.arange(8).view(2, 4) % 3 == 0
+    model = Lambda(lambda m, x: (x * 2)[:, m.mask] + 1, mask=mask)
+    fast, x = rowforge.compile(model, (torch.randn(5, 2, 4),), strict=True), torch.randn(7, 2, 4)
+    fast.refresh({"mask": mask.flip(1)})
+    with pytest.raises(RuntimeError):
+        fast.refresh({"mask": ~mask})
+    torch.testing.assert_close(fast(x), (x * 2)[:, mask.flip(1)] + 1)
 
 
 def test_a_branch_on_another_size_being_one():

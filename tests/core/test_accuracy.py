@@ -114,3 +114,11 @@ def test_when_eager_is_far_from_its_float64_run_only_eagers_result_passes():
     reference = Reference(model, [(torch.randn(3, 5, 8),)])
     assert reference.judge(model).passed and not reference.judge(torch.zeros_like).passed
     assert reference.judge(lambda x: torch.enable_grad()(model)(x).detach()).wrong
+
+
+def test_made_up_batches_keep_lengths_positive():
+    def last(values, lengths):
+        return values.gather(1, lengths[:, None] - 1)
+
+    example = torch.arange(60).view(20, 3), torch.arange(20) % 3 + 1
+    assert Reference(last, [example]).judge(last).passed

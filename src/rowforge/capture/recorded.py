@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from rowforge.capture.normalize import Parameter, drop_private_writes, normalize, unbind_as_selects
 from rowforge.capture.recorder import Recorder, Unrecordable
 from rowforge.capture.symbols import Extents, refined, shared_extents
-from rowforge.capture.traced import Attempt, Spelling, Traced
+from rowforge.capture.traced import Attempt, Spelling, Traced, in_state
 from rowforge.core.graph import copy, is_repeatable, mutates, prune, sizes, value
 from rowforge.core.trees import map_leaves
 from rowforge.torch_compat import symbolic_mode, tensors_of, tree_flatten, tree_map_only
@@ -84,7 +84,7 @@ def _sizes_if_idle(call: Any) -> Any:
 
 def _record(model: nn.Module, example: Any, attempt: Attempt, extents: Extents) -> tuple[Recorder, Any]:
     mode, symbols = symbolic_mode({extent.symbol: extent.hint for extent in extents.values()})
-    recorder, fakes = Recorder(mode), []
+    recorder, fakes = Recorder(mode, in_state(model)), []
     with torch.inference_mode(False), torch.no_grad(), attempt.backends(), _unchanged(model), _no_dynamo():
         for index, (x, shape) in enumerate(zip(tensors_of(example), attempt.shapes, strict=True)):
             free = [extents[index, axis].of(symbols) if (index, axis) in extents else n for axis, n in enumerate(shape)]

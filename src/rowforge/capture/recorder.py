@@ -4,6 +4,7 @@ Inferring symbolic shapes takes milliseconds an operator, and a ranker makes the
 feature. So a call whose function, options and operand layouts have been seen before copies the nodes that it gave then.
 """
 
+import math
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,18 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from rowforge.core.graph import is_repeatable, is_tensor, mutates, signature, size, value
+from rowforge.core.graph import (
+    ancestors,
+    has_effect,
+    is_repeatable,
+    is_tensor,
+    mutates,
+    seen_through_views,
+    signature,
+    size,
+    subgraph,
+    value,
+)
 from rowforge.core.quantized import plain_form
 from rowforge.core.trees import map_leaves
 from rowforge.torch_compat import (
@@ -69,8 +81,8 @@ class _Seen:
 
 
 class Recorder:
-    def __init__(self, mode: FakeTensorMode) -> None:
-        self.mode, self.graph = mode, fx.Graph()
+    def __init__(self, mode: FakeTensorMode, is_state: Callable[[Tensor], bool]) -> None:
+        self.mode, self.graph, self._is_state = mode, fx.Graph(), is_state
         self.inputs: list[fx.Node] = []
         self.weights: dict[fx.Node, Tensor] = {}  # Every real tensor that the model used.
         self.calls: list[Call] = []
@@ -80,6 +92,7 @@ class Recorder:
         self._blanks: dict[str, Tensor] = {}
         self._seen: dict[Any, _Seen] = {}
         self._made: list[fx.Node] = []  # By the current call.
+        self._peeked = False  # Whether it has read a constant's values.
         self._own_checks = 0  # Made by operators, which make them again when they run.
 
     @contextmanager
@@ -128,7 +141,7 @@ class Recorder:
         if key in self._seen:
             result = self._repeat(self._seen[key], operands)
         else:
-            self._made, before = [], data_checks(self.mode)
+            self._made, self._peeked, before = [], False, data_checks(self.mode)
             args, kwargs = map_leaves(self._faked, (args, kwargs))
             result = function(*args, **kwargs)
             self._own_checks += data_checks(self.mode) - before
@@ -147,6 +160,12 @@ class Recorder:
             self.refuse(op)
         op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
         operands = map_leaves(self.operand, (args, kwargs))
+        if op is aten._local_scalar_dense.default and (real := self._real(operands[0][0], state=False)) is not None:
+            self._peeked = True
+            with without_dispatch_modes():
+                return real.item()
+        if op is aten.index.Tensor and (indices := self._unmasked(args[0], args[1])):
+            return self.operator(op, (args[0], indices), kwargs)
         with unguarded_choice(op, self.mode):
             result: Any = _pieces(self._blank, op, args) or op(*args, **kwargs)
         if isinstance(result, torch.SymFloat | torch.SymBool):
@@ -160,6 +179,36 @@ class Recorder:
             if counted:
                 self._sizes[size(result)] = node
         return result
+
+    def _real(self, node: fx.Node, *, state: bool) -> Any:
+        """Its value, if that follows from real tensors alone. Without `state`, from those that `refresh` leaves."""
+        needed = sorted(ancestors([node]))
+        read = [x for x in needed if x.op == "placeholder"]
+        if any(x not in self.weights or (self._is_state(self.weights[x]) and not state) for x in read):
+            return None
+        made = [x for x in needed if x.op != "placeholder"]
+        if any(map(has_effect, made)) or any(mutates(user) for x in needed for user in seen_through_views(x)):
+            return None
+        with without_dispatch_modes():
+            return fx.Interpreter(nn.Module(), graph=subgraph(read, made, [node])).run(*map(self.weights.get, read))[0]
+
+    def _unmasked(self, x: Tensor, indices: Sequence[Any]) -> list[Any] | None:
+        """A constant mask as its positions, whose number is then known. Another number fails in `refresh`."""
+        at, mask = len(indices) - 1, indices[-1]
+        if any(index is not None for index in indices[:-1]) or mask is None or mask.dtype is not torch.bool:
+            return None
+        real = self._real(self.operand(mask), state=True) if mask.is_cpu and mask.ndim else None
+        if real is None or real.shape != tuple(map(size, x.shape[at : at + mask.ndim])):
+            return None
+        self._peeked = True
+        with without_dispatch_modes():
+            count = int(real.sum())
+        with _Operators(self):
+            places = torch.repeat_interleave(mask.flatten().long(), output_size=count)
+            return [
+                *indices[:-1],
+                *(places // math.prod(real.shape[n + 1 :]) % real.shape[n] for n in range(real.ndim)),
+            ]
 
     def _define(self, node: fx.Node, result: Any) -> fx.Node:
         """A tensor that is written in place stays the node that it was."""
@@ -229,7 +278,7 @@ class Recorder:
         )
         torchs = (getattr(key[0], "__module__", None) or "torch").partition(".")[0] == "torch"
         repeatable = all(is_repeatable(x) or mutates(x) for x in self._made)
-        valued = any(getattr(value(x), "constant", None) is not None for x in operands)
+        valued = self._peeked or any(getattr(value(x), "constant", None) is not None for x in operands)
         if fakes and closed and not valued and torchs and repeatable and not any(map(_READ.search, sized)):
             self._seen[key] = _Seen(operands, self._made, map_leaves(self._named, result), fakes)
         self._made = []

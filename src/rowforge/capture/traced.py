@@ -1,19 +1,19 @@
 """One trace of a model: its graph, its weights, and the sizes for which it holds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
-from torch import fx
+from torch import Tensor, fx, nn
 
 from rowforge.core.graph import Size, is_tensor, outputs, size, sizes, value
 from rowforge.core.rowwise import guess_batch
 from rowforge.runtime.sizes import Sizes
-from rowforge.torch_compat import TreeSpec, assumptions, python_source
+from rowforge.torch_compat import TreeSpec, assumptions, python_source, storage_id
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,12 @@ class Spelling:
                 self._symbols[symbol] = sympy.Symbol(f"n{len(self._symbols) - self._given}")
             self._spelled[extent] = str(extent.xreplace(self._symbols))
         return self._spelled[extent]
+
+
+def in_state(model: nn.Module) -> Callable[[Any], bool]:
+    """Whether `refresh` answers for a weight. It refuses if a state_dict has it under no name, as with a view."""
+    storages = {storage_id(x) for x in model.state_dict(keep_vars=True).values() if isinstance(x, Tensor)}
+    return lambda x: isinstance(x, nn.Parameter) or (isinstance(x, Tensor) and storage_id(x) in storages)
 
 
 def solve(extent: Any, given: int) -> int:

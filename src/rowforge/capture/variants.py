@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
 from rowforge.capture.einsum import ordering_by_example
@@ -19,17 +19,18 @@ from rowforge.capture.normalize import refuse_changing_weights
 from rowforge.capture.padding import zeroing_padding
 from rowforge.capture.recorded import Recorded
 from rowforge.capture.recorder import Unrecordable
-from rowforge.capture.traced import Attempt, Traced, solve
+from rowforge.capture.traced import Attempt, Traced, in_state, solve
 from rowforge.core.errors import BadInput, CaptureError
 from rowforge.core.graph import building, is_static, is_tensor, sizes, weights
 from rowforge.core.rowwise import guess_batch
 from rowforge.runtime.captured import Captured, Variant
 from rowforge.runtime.sizes import Sizes, parse
 from rowforge.runtime.structure import Structure, skeleton
-from rowforge.torch_compat import FakeTensor, quiet_tracing, storage_id, tensors_of
+from rowforge.torch_compat import FakeTensor, quiet_tracing, tensors_of
 
 _TRACERS = Recorded, Exported  # The first is several times faster, and the second takes more.
 _MOST_VARIANTS = 8
+_LADDER = {round(2 * 1.05**step) for step in range(270)}  # Batch sizes, to a million.
 _GROWN = 5  # Tracing fixes any size of 1, so a batch of one is captured at this size.
 
 
@@ -90,7 +91,7 @@ class _Capture:
         # Wrappers and hooks can make a weight's key differ from its path among the modules.
         self.state = {key: x for key, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
         self.keys = {id(weight): key for key, weight in reversed(self.state.items())}
-        self.storages = set(map(storage_id, self.state.values()))
+        self.is_state = in_state(model)
         self.excluded: set[tuple[int, int, int]] = set()  # (input, axis, extent) for which a graph has to be its own.
 
     def run(self, result: Any, dynamic_shapes: Any) -> Captured:
@@ -104,13 +105,9 @@ class _Capture:
             self.notes.append("The model's code fixes its batch size, so every call has to use the example's.")
         if not self._covers(self.shapes):
             self._add(self._trace(Attempt(self.shapes)))
-        state = tuple(name for name, weight in self.weights.items() if self._is_state(weight))
+        state = tuple(name for name, weight in self.weights.items() if self.is_state(weight))
         ties = {key: first for key, x in self.state.items() if (first := self.keys[id(x)]) != key}
         return Captured(self.structure, tuple(self.variants), self.weights, state, tuple(self.notes), ties=ties)
-
-    def _is_state(self, weight: Any) -> bool:
-        """Even if a state_dict has it under no name, as with a view of a parameter: `refresh` must then refuse."""
-        return isinstance(weight, nn.Parameter) or (isinstance(weight, Tensor) and storage_id(weight) in self.storages)
 
     def _trace(self, attempt: Attempt, tracers: Sequence[Any] = _TRACERS) -> Traced:
         try:
@@ -212,13 +209,20 @@ class _Capture:
         batch: Any = main.batch
         (symbol,) = batch.free_symbols
         tried = {n for n in (0, 1) if (*main.origins[symbol], n) in self.excluded}
+        first = main.sizes()
+        ladder = _LADDER if first.conditions else set()  # The edges of `ceil(rows / 128) == 2` aren't written in it.
         while len(self.variants) < _MOST_VARIANTS:
-            if not (untried := {edge for variant in self.variants for edge in _edges(variant.sizes)} - tried):
+            edges = {edge for variant in self.variants for edge in _edges(variant.sizes)}
+            for rows in sorted((edges | ladder) - tried):
+                tried.add(rows)
+                if not self._covers(first.at({str(symbol): (found := solve(batch, rows))})):
+                    if traced := self._probe(main, {symbol: found}):
+                        self._add(traced)
+                    elif rows not in edges:
+                        ladder = set()  # It may refuse any number of them, and each takes a trace.
+                    break
+            else:
                 break
-            tried.add(rows := min(untried))
-            values = {symbol: solve(batch, rows)}
-            if not self._covers(main.shapes_at(values)) and (traced := self._probe(main, values)):
-                self._add(traced)
         if len(self.variants) == _MOST_VARIANTS:
             self.notes.append(
                 f"The model's code depends on its sizes in {_MOST_VARIANTS} ways or more, and calls that fit none of "
@@ -247,7 +251,7 @@ class _Capture:
         return replace(found, conditions=(*conditions, *found.conditions))
 
     def _covers(self, shapes: Sequence[Sequence[int]]) -> bool:
-        tensors = [torch.empty(tuple(shape), device="meta") for shape in shapes]
+        tensors: Any = [SimpleNamespace(shape=shape) for shape in shapes]
         return any(variant.sizes.misfit(tensors) is None for variant in self.variants)
 
     def _add(self, traced: Traced) -> None:

@@ -50,7 +50,8 @@ class Reference:
         if not self.batches or not all(isinstance(batch, tuple | list) for batch in self.batches):
             raise BadInput("The check takes one or more batches, each a tuple of the model's arguments.")
         self.eager = [run_apart(model, batch) for batch in self.batches]
-        varied = [_vary, _vary_floats]  # Integers such as the lengths of bags may have to stay as they are.
+        # Integers such as lengths may have to stay positive, or as they are.
+        varied = [_vary, _vary_above_zero, _vary_floats]
         for step in range(1, _VARIATIONS):
             if len(self.batches) > 1 and sum(map(Tensor.numel, _numbers(self.eager))) >= _ENOUGH_VALUES:
                 break
@@ -190,6 +191,11 @@ def _vary(step: int, x: Tensor) -> Tensor:
         return _vary_floats(step, x)
     offsets = bool((x[..., 0] == 0).all() and (x.diff() >= 0).all())
     return x if offsets else x // (step + 1)
+
+
+def _vary_above_zero(step: int, x: Tensor) -> Tensor:
+    varied = _vary(step, x)
+    return varied.where(varied != 0, x)
 
 
 def _numbers(result: Any) -> list[Tensor]:

@@ -63,7 +63,7 @@ def _whole(*tensors: Any) -> Carried:
 
 
 @_rule(aten.expand, aten._to_copy, aten._prelu_kernel, aten.masked_fill, aten.floor_divide, aten.hardswish)
-@_rule(aten.threshold, aten.mish, aten.celu)
+@_rule(aten.threshold, aten.mish, aten.celu, ops.checked)
 @_rule(aten.full, aten.full_like, aten.zeros_like, aten.ones_like, aten.leaky_relu, aten.hardsigmoid, aten.softplus)
 def _broadcast(node: fx.Node, *args: Any) -> Carried:
     return [(x, range(_rank(node) - _rank(x), _rank(node))) for x in args if is_tensor(x)]

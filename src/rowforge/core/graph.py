@@ -173,6 +173,13 @@ def ancestors(nodes: Collection[fx.Node], through: Callable[[fx.Node], bool] = l
     return found
 
 
+def label(node: fx.Node) -> str:
+    """Names the arguments of the model that `node` comes from, or else the weights, for an error message."""
+    seen = [x.meta for x in ancestors([node], lambda x: x is node or is_tensor(x)) if is_tensor(x)]
+    arguments, weights = (sorted(meta[role] for meta in seen if role in meta) for role in ("argument", "weight"))
+    return ", ".join(arguments or weights) or node.name
+
+
 def prune(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
         if not node.users and not has_effect(node):

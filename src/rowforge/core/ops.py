@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rowforge.core.errors import OutOfRange
 from rowforge.torch_compat import FakeTensor
 
 DEEPEST = 1 << 16  # A sum of this many products of bytes fits in an int32.
@@ -68,6 +70,15 @@ def quantized_linear(x: Tensor, weight: Tensor, bits: int) -> Tensor:
     low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
     step = (high / steps(bits) - low / steps(bits)).clamp(min=SMALLEST_STEP)
     return functional.linear((x / step).round(), weight.float()) * step
+
+
+def checked(ids: Tensor, limit: int, wraps: bool, label: str) -> Tensor:
+    """`ids` as int64 in [0, limit). If it `wraps`, a negative id counts from the end."""
+    ids = ids.long()
+    ids = torch.where(ids < 0, ids + limit, ids) if wraps else ids
+    if not isinstance(ids, FakeTensor) and bool(((ids < 0) | (ids >= limit)).any()):
+        raise OutOfRange(f"{label}: an index is out of range for an axis of {limit}.")
+    return ids
 
 
 def best(x: Tensor, dim: int, count: int, largest: bool, stable: bool) -> Tensor:

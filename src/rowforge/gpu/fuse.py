@@ -21,6 +21,7 @@ from rowforge.core.graph import (
     sizes,
     value,
 )
+from rowforge.core.ops import checked
 from rowforge.gpu import contractions, kernels, ops
 from rowforge.gpu.attention import Attention
 from rowforge.gpu.expressions import MustStore
@@ -142,7 +143,7 @@ class Fusion:
             self._store_sources(*operands(node))
             self._generate([node], lambda: write(node, self._is_stored))
             return self._stored[node]
-        if node.target is ops.checked and value(node).device == self._device:
+        if node.target is checked and value(node).device == self._device:
             ids, limit, wraps, name = arguments(node).values()
             check = Check(ids, wraps, name, self.faults)
             return self._run(check, node, "bounds check", *fx.map_arg((ids, limit), self._need))

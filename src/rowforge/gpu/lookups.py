@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.core.errors import BadArgument, OutOfRange
-from rowforge.core.graph import arguments, sizes, value
+from rowforge.core.graph import arguments, label, sizes, value
 from rowforge.gpu.faults import Faults
 from rowforge.gpu.indices import power_of_two
 from rowforge.gpu.kernels import Kernel
@@ -17,13 +17,6 @@ WIDEST_TABLE = 8192
 _CHECK_BLOCK = 1024
 _POOL_TILE = 512  # Values that a warp asks for at once. More costs registers, and so bags in flight.
 _FAULT = Parameter("fault", torch.int64, aligned=False)
-
-
-def label(node: fx.Node) -> str:
-    """The argument that `node` comes from, as the user knows it."""
-    while node.op != "placeholder" and node.all_input_nodes:
-        node = node.all_input_nodes[0]
-    return str(node.meta.get("argument") or node.meta.get("weight") or node.name)
 
 
 class Check(Kernel):

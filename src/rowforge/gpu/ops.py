@@ -5,22 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowforge.core.errors import OutOfRange
 from rowforge.core.ops import bag
 from rowforge.torch_compat import FakeTensor
 
 FP8 = torch.float8_e4m3fn
 FP8_LARGEST = torch.finfo(FP8).max
 SMALLEST_SCALE = 2.0**-100
-
-
-def checked(ids: Tensor, limit: int, wraps: bool, label: str) -> Tensor:
-    """`ids` as int64 in [0, limit). If it `wraps`, a negative id counts from the end."""
-    ids = ids.long()
-    ids = torch.where(ids < 0, ids + limit, ids) if wraps else ids
-    if not isinstance(ids, FakeTensor) and bool(((ids < 0) | (ids >= limit)).any()):
-        raise OutOfRange(f"{label}: an index is out of range for an axis of {limit}.")
-    return ids
 
 
 def take(x: Tensor, axis: int, ids: list[Tensor]) -> Tensor:

@@ -10,6 +10,7 @@ from torch import fx
 
 from rowforge.core.axes import carried_axes
 from rowforge.core.graph import Size, family, is_static, is_tensor, quotient, size, sizes, value
+from rowforge.core.ops import checked
 from rowforge.gpu import ops
 from rowforge.gpu.indices import power_of_two
 from rowforge.gpu.lookups import Check, Tables
@@ -20,7 +21,7 @@ _BUCKETS_AN_OCTAVE = 8
 _MOST_SPARE_ROWS = 128  # A large batch gains too little from a graph to pay for more.
 _TAKE_SIZES = (aten.reshape, aten.expand, operator.getitem, operator.mul)
 _ROW_BY_ROW = (aten._addmm_activation, ops.mix, ops.scaled_linear)
-_TRUST_IDS = (aten.embedding, aten.gather, aten.index, aten.index_select)
+_TRUST_IDS = (aten.embedding, aten.gather, aten.index, aten.index_select, checked)
 
 
 def bucket(rows: int) -> int:

@@ -18,6 +18,7 @@ from rowforge.core.graph import (
     is_returned,
     is_static,
     is_tensor,
+    label,
     prune,
     quotient,
     size,
@@ -25,9 +26,9 @@ from rowforge.core.graph import (
     value,
     weights,
 )
+from rowforge.core.ops import checked
 from rowforge.gpu import ops
 from rowforge.gpu.formulas import FLOATS, IDS
-from rowforge.gpu.lookups import label
 from rowforge.rewrites.pieces import join_parts
 from rowforge.rewrites.rule import Fixed, Site, replace
 from rowforge.rewrites.shapes import cast, padded_all_round, shape_of
@@ -100,13 +101,13 @@ def gather_as_take(site: Site) -> fx.Node | None:
     if not all(each and value(each).dtype in IDS and value(each).device == value(x).device for each in ids):
         return None
     pairs = zip(ids, shape_of(site, x)[axis:], strict=False)
-    ids = [site.call(ops.checked, each, limit, kind is aten.index, label(each)) for each, limit in pairs]
+    ids = [site.call(checked, each, limit, kind is aten.index, label(each)) for each, limit in pairs]
     return site.call(ops.take, x, axis, ids)
 
 
 def trust_nearest(site: Site) -> fx.Node | None:
     """Its result can't be out of range, and without a late check a call needn't wait for the GPU."""
-    if site.node.target is not ops.checked:
+    if site.node.target is not checked:
         return None
     ids, limit, *_ = arguments(site.node).values()
     source = ids.args[0] if family(ids) is aten.reshape else ids

@@ -8,6 +8,7 @@ from rowforge.core.graph import building, copy, depends_on_layout, is_tensor, mu
 from rowforge.core.layouts import remember_layouts
 from rowforge.rewrites import (  # noqa: F401  (they register their rewrites)
     attention,
+    chunks,
     compounds,
     encoders,
     folding,
@@ -23,6 +24,7 @@ from rowforge.rewrites import (  # noqa: F401  (they register their rewrites)
     units,
     windows,
 )
+from rowforge.rewrites.asserts import check_by_row
 from rowforge.rewrites.pieces import compute_only_what_is_used, take_parts_back
 from rowforge.rewrites.repeats import merge_repeats
 from rowforge.rewrites.rule import ECONOMIES, OPTIMIZATIONS, Fixed, sweep
@@ -69,6 +71,8 @@ def optimize(
         while sweep(graph, fixed=constant) + merge_repeats(graph) + sweep(graph, rules, fixed):
             after_pass(graph)
 
+    if native:
+        check_by_row(graph)
     settle()
     compute_only_what_is_used(graph, constant)
     settle()

@@ -141,6 +141,8 @@ def drop_whole_slice(site: Site, x: fx.Node, dim: int, start: Any, end: Any, ste
 @rewrite(Fidelity.EXACT, aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor)
 def split_as_slices(site: Site, x: fx.Node, _: Any, dim: int) -> fx.Node | None:
     assert site.index is not None
+    if len(value(site.producer)) == 1:
+        return x
     ends = [size(part.shape[dim]) for part in value(site.producer)[: site.index + 1]]
     return site.call(aten.slice.Tensor, x, dim, sum(ends[:-1]), sum(ends)) if is_static(ends) else None
 

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from rowforge.core.errors import Unsupported
-from rowforge.core.graph import ancestors, arguments, family, is_static, is_tensor, sizes, value
+from rowforge.core.graph import arguments, family, is_static, is_tensor, sizes, value
 from rowforge.core.rowwise import NO_RULE, VARIES, Analysis, Rows, row_shape
 from rowforge.rows.builder import Builder, Value
 from rowforge.rows.ir import Buffer, Product, Role, View, views, wide
@@ -106,11 +106,6 @@ class Lowering(Builder):
             if axis % 2 == 0 and isinstance(index, int) and index >= 0:
                 node, line = matrix, index
         return View(self._operand(Source(node, Role.STREAM)), line, (), ())
-
-    def label(self, node: fx.Node) -> str:
-        """Names the arguments of the model that `node` comes from, for an error message."""
-        seen = ancestors([node], lambda x: x is node or is_tensor(x))
-        return ", ".join(sorted(x.meta["argument"] for x in seen if is_tensor(x) and "argument" in x.meta)) or node.name
 
     def _operand(self, source: Source) -> Buffer:
         if source not in self.operands:

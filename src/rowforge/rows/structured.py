@@ -11,7 +11,7 @@ from torch import fx
 from rowforge.core import ops
 from rowforge.core.axes import indexed_position, reduced_axes
 from rowforge.core.errors import Unsupported
-from rowforge.core.graph import family, sizes, value
+from rowforge.core.graph import family, label, sizes, value
 from rowforge.core.rowwise import NARROWEST_PRODUCT
 from rowforge.rows.builder import Value
 from rowforge.rows.ir import NARROW, Apply, Checked, Lookup, Map, Pick, Product, Role, Sum, Top, View
@@ -90,10 +90,12 @@ def _variance(row: Lowering, x: fx.Node, dims: Any, correction: float | None, _:
 
 @lowers(aten.linalg_vector_norm)
 def _norm(row: Lowering, x: fx.Node, order: float, dims: Any, *_: Any) -> Value:
-    if order != 2:
-        raise Unsupported("there is native code only for the 2-norm")
-    terms = row.read(x, row.dtype)
-    return (terms * terms).reduce("add", reduced_axes(x, dims)).apply("sqrt").reshape(row.shape)
+    terms, axes = row.read(x, row.dtype), reduced_axes(x, dims)
+    if order == 2:
+        return (terms * terms).reduce("add", axes).apply("sqrt").reshape(row.shape)
+    if order not in (1, math.inf):
+        raise Unsupported("there is native code only for the 1-, 2- and infinity norms")
+    return terms.apply("abs").reduce("add" if order == 1 else "maximum", axes).reshape(row.shape)
 
 
 @lowers(aten._softmax, aten._log_softmax)
@@ -171,7 +173,7 @@ def _product(row: Lowering, source: Value, weight: fx.Node, bits: int | None = N
 @lowers(aten.embedding)
 def _embedding(row: Lowering, table: fx.Node, ids: fx.Node, *_: Any) -> Value:
     singles = row.read(ids).view().moved(lambda x: x.unsqueeze(-1))
-    return _look_up(row, table, singles, labels=(row.label(ids), ""))
+    return _look_up(row, table, singles, labels=(label(ids), ""))
 
 
 @lowers(aten.index_select)
@@ -184,7 +186,7 @@ def _index_select(row: Lowering, table: fx.Node, dim: int, ids: fx.Node) -> Valu
 @lowers(ops.bag)
 def _bag(row: Lowering, table: fx.Node, ids: fx.Node, offsets: Any, weights: Any, *options: Any) -> Value:
     read = row.stream if offsets else lambda x: row.read(x).view()
-    labels = row.label(ids), row.label(offsets) if offsets else ""
+    labels = label(ids), label(offsets) if offsets else ""
     return _look_up(
         row, table, read(ids), offsets and read(offsets), weights and read(weights), *options, labels=labels
     )
@@ -198,6 +200,13 @@ def _look_up(row: Lowering, table: fx.Node, *args: Any, labels: tuple[str, str])
     out = row.scratch((*row.shape[: len(row.shape) + 1 - value(table).ndim], entries.shape[1]), row.dtype)
     row.steps.append(replace(Lookup(out, entries, *args), labels=labels))
     return row.load(out).reshape(row.shape)
+
+
+@lowers(ops.checked)
+def _checked(row: Lowering, ids: fx.Node, limit: int, wraps: bool, name: str) -> Value:
+    assert not wraps
+    position = row.read(ids, torch.int64)
+    return replace(position, expr=Checked(position.expr, limit, name))
 
 
 @lowers(aten.gather)
@@ -229,7 +238,7 @@ def _step(row: Lowering, source: View, axis: int, index: fx.Node, *, wraps: bool
     position, extent = row.read(index, torch.int64), source.shape[axis]
     if wraps:
         position = (position + extent).where((position < 0).apply("bitwise_and", position > -extent - 1), position)
-    return replace(position, expr=Checked(position.expr, extent, row.label(index))) * source.strides[axis]
+    return replace(position, expr=Checked(position.expr, extent, label(index))) * source.strides[axis]
 
 
 def _pick(row: Lowering, base: View, steps: list[Value]) -> Value:

@@ -1,18 +1,19 @@
 """The input sizes for which a captured graph is right, and the generated function that holds a call to them."""
 
 import ast
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, sym_float
 
 from rowforge.core.errors import Unsupported
 from rowforge.runtime.structure import Source
 
-_FUNCTIONS = {"min": min, "max": max, "abs": abs}
+_FUNCTIONS = {f.__name__: f for f in (min, max, abs, math.ceil, math.floor, math.trunc)} | {"float": sym_float}
 _SYNTAX = (
     *(ast.Expression, ast.Load, ast.Name, ast.Constant, ast.Call, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare),
     *(ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Div, ast.Mod, ast.USub, ast.Not, ast.And, ast.Or),
@@ -41,7 +42,12 @@ def symbols_in(formula: str) -> list[str]:
 
 
 def evaluate(formula: str, values: Mapping[str, Any]) -> Any:
-    return eval(compile(parse(formula), "<size>", "eval"), {"__builtins__": _FUNCTIONS}, dict(values))
+    return eval(_compiled(formula), {"__builtins__": _FUNCTIONS}, values)
+
+
+@cache
+def _compiled(formula: str) -> Any:
+    return compile(parse(formula), "<size>", "eval")
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ class Sizes:
     def misfit(self) -> Callable[[Sequence[Tensor]], tuple[Any, ...] | None]:
         """None if the tensors fit. Otherwise what to give `complaint`."""
         source = Source("tensors")
+        source.names |= _FUNCTIONS
         origins: dict[str, tuple[int, int]] = {}
         waiting: list[tuple[str, tuple[int, int] | None]] = [(condition, None) for condition in self.conditions]
         for index, shape in enumerate(self.shapes):

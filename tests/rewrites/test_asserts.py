@@ -1,0 +1,16 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Lambda, on_every_engine
+
+from rowforge.core.errors import OutOfRange
+
+
+def test_one_hot_checks_its_ids_natively():
+    model = Lambda(lambda m, ids: torch.cat([F.one_hot(ids[:, 0], 3), F.one_hot(ids[:, 1], 11)], 1).float())
+    ids = torch.tensor([[0, 10], [2, 0], [1, 5]])
+    for fast in on_every_engine(model, (ids,)).values():
+        assert fast.explain().fallback_ops == [] and torch.equal(fast(ids), model(ids))
+        for bad, message in (([3, 0], "index 3 .* axis of 3"), ([0, -1], "index -1 .* axis of 11")):
+            with pytest.raises(OutOfRange, match=message):
+                fast(torch.tensor([[0, 0], bad]))
