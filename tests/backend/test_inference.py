@@ -9,6 +9,7 @@ from rowforge.core.accuracy import Reference
 from rowforge.core.errors import OutOfRange
 from rowforge.cpu.kernel import NativeKernel
 from rowforge.models import dlrm
+from rowforge.rows.ir import Product
 
 SMALL = dlrm.PRESETS["small"]
 FROZEN = {"freeze": True}
@@ -92,3 +93,10 @@ def test_inference_mode_and_autocast():
 def test_an_unknown_option_is_named():
     with pytest.raises(Exception, match="no option or mode 'frozen'"):
         torch.compile(torch.tanh, backend="rowforge", options={"frozen": True})(torch.ones(2))
+
+
+@pytest.mark.parametrize(("shape", "packed"), [((40, 256), False), ((40, 30, 256), True), ((230, 256), True)])
+def test_live_weights_are_packed_for_enough_rows_or_tokens(shape, packed, native_calls):
+    model, x = nn.Linear(256, 256).eval(), torch.randn(shape)
+    torch.testing.assert_close(torch.compile(model, backend="rowforge")(x), model(x))
+    assert any(isinstance(step, Product) for step in native_calls[0].program.steps) == packed

@@ -42,3 +42,9 @@ def test_terms_too_many_for_the_cache_are_summed_as_they_are_made():
 def test_a_row_too_large_for_the_cache_is_left_to_aten():
     plan = assert_matches_eager(nn.Tanh(), floats([70_000]), (1, 2), example=2)
     assert "fit in cache" in plan.fallback_ops[0].reason
+
+
+def test_fields_that_are_picked_in_pairs_are_read_where_they_lie():
+    first, second = torch.triu_indices(6, 6, 1)
+    model = Lambda(lambda m, x: (x[:, m.first] * x[:, m.second]).sum(2), first=first, second=second)
+    assert "gather" not in kinds(assert_matches_eager(model, floats([6, 19])))

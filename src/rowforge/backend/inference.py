@@ -12,15 +12,17 @@ from torch import Tensor, fx
 from rowforge.backend.cut import Compiled, Piece
 from rowforge.capture.normalize import Parameter, normalize, refuse_changing_weights
 from rowforge.core.errors import BadInput, Overlap
-from rowforge.core.graph import is_static, mutates, sizes, value
+from rowforge.core.graph import Size, is_static, mutates, quotient, sizes, value
 from rowforge.core.rowwise import Analysis
 from rowforge.devices import Compiler
-from rowforge.rewrites import optimize, simplify
+from rowforge.rewrites import is_on_cpu, optimize, simplify
 from rowforge.runtime.executable import Executable
 from rowforge.runtime.memory import snapshot
 from rowforge.torch_compat import backend_fake_mode, dynamo_fakes, dynamo_name, is_module_state
 
 ROWS_WORTH_PACKING = 320  # From here on, packing live weights on every call costs less than it saves.
+_ON_THE_CPU = 224
+_TO_START_PACKING = 30_000  # It takes as long as packing so many weights.
 _copies: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
@@ -83,11 +85,23 @@ def _has_tall_product_on_gpu(graph: fx.Graph) -> bool:
     return any(is_static(height) and math.prod(height) >= ROWS_WORTH_PACKING for height in heights)
 
 
+def _fewest_rows_to_pack(graph: fx.Graph, batch: Size) -> float:
+    """A layer that each row passes through many times, as each token of a sequence does, repays it sooner."""
+    if not is_on_cpu(graph):
+        return ROWS_WORTH_PACKING
+    products = graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
+    layers = [(math.prod(sizes(x.args[1])), quotient(math.prod(sizes(x)[:-1]), batch)) for x in products]
+    layers = [(weights, times) for weights, times in layers if isinstance(weights, int) and weights and times]
+    cost, gain = sum(n + _TO_START_PACKING for n, _ in layers), sum(n * times for n, times in layers)
+    return _ON_THE_CPU * (cost / gain if cost < gain else 1)
+
+
 def _live(
     graph: fx.Graph, compiler: Compiler, constants: dict[str, Any], weights: dict[str, int], inputs: list[int]
 ) -> Compiled:
     """Reads the weights on every call: nothing tells us of a write through `.data`, NumPy or a fused optimizer."""
     order, analysis = [*weights.values(), *inputs], Analysis(graph)
+    fewest = _fewest_rows_to_pack(graph, analysis.batch)
 
     def build(*, pack: bool) -> Compiled:
         executable = Executable(compiler.stage(graph, pack=pack, live=weights), live=list(weights))
@@ -95,11 +109,11 @@ def _live(
         return lambda *args: run(folded, *map(args.__getitem__, order))
 
     if (place := analysis.batch_axis(analysis.batch)) is None:
-        return build(pack=analysis.batch >= ROWS_WORTH_PACKING or _has_tall_product_on_gpu(graph))
+        return build(pack=analysis.batch >= fewest or _has_tall_product_on_gpu(graph))
     small, large = build(pack=False), build(pack=True)
     position, axis, _ = place
     index = inputs[position]
-    return lambda *args: (large if args[index].shape[axis] >= ROWS_WORTH_PACKING else small)(*args)
+    return lambda *args: (large if args[index].shape[axis] >= fewest else small)(*args)
 
 
 def _frozen(executable: Executable, constants: dict[str, Any], weights: dict[str, int], inputs: list[int]) -> Compiled:

@@ -140,6 +140,18 @@ def fold_lanes(vectors: list[Val], combine: Callable[[Val, Val], Val]) -> list[V
     return [vectors[index // vectors[0].width].lane(index % vectors[0].width) for index in range(count)]
 
 
+def transposed(runs: list[Val]) -> list[Val]:
+    """From vectors of four, the four vectors of their first lanes, their second, and so on."""
+    while len(runs) > 4:  # Side by side first, so that no later shuffle leaves its group of four lanes.
+        both = list(range(2 * runs[0].width))
+        runs = [_pick(runs[at], runs[at + 4], both) for at in range(len(runs)) if at % 8 < 4]
+    width = runs[0].width
+    zips = [[lane // 4 * 4 + half + lane % 4 // 2 + lane % 2 * width for lane in range(width)] for half in (0, 2)]
+    for _ in range(2):
+        runs = [_pick(runs[at], runs[at + 2], lanes) for at in (0, 1) for lanes in zips]
+    return runs
+
+
 def _pick(a: Val, b: Val, lanes: list[int]) -> Val:
     if len(lanes) == 1:
         return a.lane(lanes[0])

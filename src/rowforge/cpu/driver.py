@@ -71,6 +71,22 @@ def emit(program: Program, target: Target) -> Any:
     return _Driver(program, target).emit()
 
 
+def run_on_threads(code: Code, work: Any, workers: Val) -> None:
+    """Each thread calls `work` with the two parameters of `code`, its own number, and how many threads there are."""
+    member = Code(code.module, "member", [[I64]])
+    both = member.parameters[0]
+    place = [member.external(name, I32).to(I64) for name in ("omp_get_thread_num", "omp_get_num_threads")]
+    member.call(work, both.load_pointer(), (both + 1).load_pointer(), *place)
+    with code.when(workers.eq(1)):
+        code.call(work, *code.parameters, 0, 1)
+    with code.when(workers > 1):
+        both = code.local(I64, 2)
+        for at, parameter in enumerate(code.parameters):
+            (both + at).store(parameter)
+        body = Pointer(code, member.finish(), I8)
+        code.external("GOMP_parallel", VOID, body, both, workers.to(I32), code.constant(0, I32))
+
+
 class _Driver:
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target = program, target
@@ -81,25 +97,12 @@ class _Driver:
 
     def emit(self) -> Any:
         work = self._work()
-        member = Code(self.module, "member", [[I64]])
-        both = member.parameters[0]
-        place = [member.external(name, I32).to(I64) for name in ("omp_get_thread_num", "omp_get_num_threads")]
-        member.call(work, both.load_pointer(), (both + 1).load_pointer(), *place)
-
         code = Code(self.module, ENTRY, [[I64], [I64]], exported=True)
-        fixed, frame = code.parameters
+        frame = code.parameters[1]
         header = (frame + FRAME.index("arena")).load_pointer(I64)
         for counter in (header, header + LINE // 8):
             counter.store(code.constant(0))
-        workers = (frame + FRAME.index("workers")).load()
-        with code.when(workers.eq(1)):
-            code.call(work, fixed, frame, 0, 1)
-        with code.when(workers > 1):
-            both = code.local(I64, 2)
-            both.store(fixed)
-            (both + 1).store(frame)
-            body = Pointer(code, member.finish(), I8)
-            code.external("GOMP_parallel", VOID, body, both, workers.to(I32), code.constant(0, I32))
+        run_on_threads(code, work, (frame + FRAME.index("workers")).load())
         code.finish()
         return self.module
 

@@ -11,7 +11,7 @@ from rowforge.cpu import maths
 from rowforge.cpu.code import BF16, BIT, F32, I32, I64, S8, U8, Code, Narrow, Pointer, Val
 from rowforge.cpu.target import Target
 from rowforge.rows.faults import Fault
-from rowforge.rows.ir import Apply, Buffer, Checked, Expr, Literal, Pick, Sum, View
+from rowforge.rows.ir import Apply, Buffer, Checked, Expr, Literal, Pick, Sum, View, views
 
 ELEMENTS = {torch.float32: F32, torch.int64: I64, torch.int32: I32, torch.bool: BIT}
 ELEMENTS |= {torch.bfloat16: BF16, torch.int8: S8, torch.uint8: U8}
@@ -121,12 +121,19 @@ class Cursor:
                     self.scope.report(Fault.INDEX, culprit, expr.extent)
                 return outside.select(0, index)
             case Pick():
-                offset = self.evaluate(expr.offset, spot, total)
                 base, stride = self.address(expr.base, spot), strides(expr.base)[self.axis]
+                if stride == 1 and not scatters(expr, self.axis):
+                    return (base + self.evaluate(expr.offset, Spot(spot.offsets, 1), total)).load(spot.width)
+                offset = self.evaluate(expr.offset, spot, total)
                 return self.code.join([(base + n * stride + offset.lane(n)).load() for n in range(spot.width)])
 
     def _offset(self, view: View, spot: Spot) -> int:
         return sum(map(operator.mul, strides(view)[-len(spot.offsets) :], spot.offsets))
+
+
+def scatters(pick: Pick, axis: int) -> bool:
+    """Whether neighbours along the axis have offsets of their own."""
+    return any(strides(view)[axis] for view in views(pick.offset))
 
 
 def vectors(extent: int, lanes: int) -> Sequence[tuple[int, int]]:

@@ -36,7 +36,9 @@ class Cpu:
 
     def pack(self, weight: Tensor, bits: int | None) -> Tensor:
         layout = packing(self.target, weight.shape, weight.dtype, bits)
-        return repack.pack(layout, weight) if isinstance(layout, Panels) else layout.pack(weight)
+        if isinstance(layout, Panels):
+            return repack.pack(layout, weight, self.threads or torch.get_num_threads())
+        return layout.pack(weight)
 
     def kernel(self, program: Program) -> "NativeKernel":
         return NativeKernel(program, self.target, self.threads)

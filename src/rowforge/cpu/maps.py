@@ -8,9 +8,9 @@ from itertools import product
 import torch
 
 from rowforge.cpu.code import F32, Pointer, Val, fold_lanes, share
-from rowforge.cpu.expressions import ELEMENTS, OPERATIONS, Cursor, Scope, Spot, strides, vectors
+from rowforge.cpu.expressions import ELEMENTS, OPERATIONS, Cursor, Scope, Spot, scatters, strides, vectors
 from rowforge.cpu.maths import LONG, multiply_add
-from rowforge.rows.ir import Apply, Map, View, substitute, views, walk
+from rowforge.rows.ir import Apply, Map, Pick, View, substitute, views, walk
 
 _WIDE_BYTES = 1 << 15
 _TALLEST = 8
@@ -76,6 +76,7 @@ class MapEmitter:
         """Instructions for each element, roughly, with `axis` in vectors."""
         width = min(self.extents[axis], self.scope.target.lanes)
         out, *read = (1 if strides(view)[axis] in (0, 1) else 2 * width for view in views(self.step))
+        read += [2 * width for part in walk(self.step) if isinstance(part, Pick) and scatters(part, axis)]
         terms = math.prod(self.extents[folded] for folded in self.folded)
         finish = 6 if axis in self.folded else out / width
         return (sum(read) + 1) / width + finish / terms

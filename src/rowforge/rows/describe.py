@@ -30,7 +30,7 @@ def describe(step: Step) -> tuple[str, str, str]:
                 f"the {'largest' if step.largest else 'smallest'} of {step.source.shape[-1]:,}",
             )
         case Map(reduce=None):
-            picks = any(isinstance(part, Pick) for part in walk(step))
+            picks = isinstance(step.value, Pick)
             return (
                 "copy" if is_copy(step) else "gather" if picks else "pointwise",
                 _size(step),

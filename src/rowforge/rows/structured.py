@@ -243,4 +243,7 @@ def _step(row: Lowering, source: View, axis: int, index: fx.Node, *, wraps: bool
 
 def _pick(row: Lowering, base: View, steps: list[Value]) -> Value:
     offset = reduce(Value.__add__, steps).expand(base.shape)
-    return Value(row, Pick(base, offset.expr), base.shape).stored()
+    picked = Value(row, Pick(base, offset.expr), base.shape)
+    # Whole runs are as quick to read where they lie, and their offsets have been checked as they were stored.
+    in_runs = isinstance(offset.expr, View) and base.strides[-1:] == (1,) and offset.expr.strides[-1] == 0
+    return picked if in_runs else picked.stored()
