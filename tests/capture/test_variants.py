@@ -72,14 +72,14 @@ def test_a_constant_that_was_written_to_is_not_read_as_it_was():
         rowforge.compile(Lambda(flipped), (torch.randn(4, 3),))
 
 
-def test_a_constant_mask_selects_natively_and_keeps_its_count_in_refresh():
-    mask = torch.arange(8).view(2, 4) % 3 == 0
-    model = Lambda(lambda m, x: (x * 2)[:, m.mask] + 1, mask=mask)
-    fast, x = rowforge.compile(model, (torch.randn(5, 2, 4),), strict=True), torch.randn(7, 2, 4)
-    fast.refresh({"mask": mask.flip(1)})
-    with pytest.raises(RuntimeError):
-        fast.refresh({"mask": ~mask})
-    torch.testing.assert_close(fast(x), (x * 2)[:, mask.flip(1)] + 1)
+def test_a_constant_mask_selects_natively_unless_refresh_can_change_it():
+    mask, x = torch.arange(8).view(2, 4) % 3 == 0, torch.randn(7, 2, 4)
+    model = Lambda(lambda m, x: (x * 2)[:, m.mask].sum(1) / x[:, m.mask].shape[1] + x[:, ~m.mask].sum(1))
+    model.mask = mask
+    assert assert_matches_eager(model, floats([2, 4])).fallback_ops == []
+    fast = rowforge.compile(Lambda(lambda m, x: x[:, m.mask].sum(1), mask=mask), (x,))
+    fast.refresh({"mask": ~mask})
+    torch.testing.assert_close(fast(x), x[:, ~mask].sum(1))
 
 
 def test_a_branch_on_another_size_being_one():

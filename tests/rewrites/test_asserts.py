@@ -3,7 +3,14 @@ import torch
 import torch.nn.functional as F
 from harness import Lambda, on_every_engine
 
+import rowforge
 from rowforge.core.errors import OutOfRange
+
+
+def test_ids_are_checked_where_their_result_is_not_used():
+    fast = rowforge.compile(Lambda(lambda m, ids: F.one_hot(ids, 5)[:, 0]), (torch.randint(5, (4, 3)),))
+    with pytest.raises(OutOfRange, match="index 7"):
+        fast(torch.tensor([[0, 1, 7], [1, 1, 1]]))
 
 
 def test_one_hot_checks_its_ids_natively():

@@ -29,8 +29,9 @@ def test_chunks_of_the_batch_that_are_treated_alike_are_one_batch_again():
         chunked(lambda m, x: x * 2, lambda parts: torch.cat(parts[::-1])),
         chunked(lambda m, x: x * 2, lambda parts: torch.cat(parts[:2])),
         chunked(lambda m, x: x, lambda parts: torch.cat([part * at for at, part in enumerate(parts)])),
+        chunked(lambda m, x: x, lambda parts: torch.cat([parts[0] * 0, *(part * part for part in parts[1:])])),
     ],
-    ids=["softmax", "mean", "size", "reversed", "some", "unalike"],
+    ids=["softmax", "mean", "size", "reversed", "some", "unalike", "literal"],
 )
 def test_other_chunks_stay_apart(model):
     assert not is_rejoined(model)

@@ -4,7 +4,6 @@ Inferring symbolic shapes takes milliseconds an operator, and a ranker makes the
 feature. So a call whose function, options and operand layouts have been seen before copies the nodes that it gave then.
 """
 
-import math
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -160,8 +159,7 @@ class Recorder:
             self.refuse(op)
         op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
         operands = map_leaves(self.operand, (args, kwargs))
-        if op is aten._local_scalar_dense.default and (real := self._real(operands[0][0], state=False)) is not None:
-            self._peeked = True
+        if op is aten._local_scalar_dense.default and (real := self._peek(args[0])) is not None:
             with without_dispatch_modes():
                 return real.item()
         if op is aten.index.Tensor and (indices := self._unmasked(args[0], args[1])):
@@ -180,35 +178,30 @@ class Recorder:
                 self._sizes[size(result)] = node
         return result
 
-    def _real(self, node: fx.Node, *, state: bool) -> Any:
-        """Its value, if that follows from real tensors alone. Without `state`, from those that `refresh` leaves."""
-        needed = sorted(ancestors([node]))
-        read = [x for x in needed if x.op == "placeholder"]
-        if any(x not in self.weights or (self._is_state(self.weights[x]) and not state) for x in read):
+    def _peek(self, x: Tensor) -> Any:
+        """Its value, if that follows only from real tensors that `refresh` leaves alone."""
+        needed = sorted(ancestors([node := self.operand(x)]))
+        read = [each for each in needed if each.op == "placeholder"]
+        if any(each not in self.weights or self._is_state(self.weights[each]) for each in read):
             return None
-        made = [x for x in needed if x.op != "placeholder"]
-        if any(map(has_effect, made)) or any(mutates(user) for x in needed for user in seen_through_views(x)):
+        made = [each for each in needed if each.op != "placeholder"]
+        if any(map(has_effect, made)) or any(mutates(user) for each in needed for user in seen_through_views(each)):
             return None
+        self._peeked = True
         with without_dispatch_modes():
             return fx.Interpreter(nn.Module(), graph=subgraph(read, made, [node])).run(*map(self.weights.get, read))[0]
 
     def _unmasked(self, x: Tensor, indices: Sequence[Any]) -> list[Any] | None:
-        """A constant mask as its positions, whose number is then known. Another number fails in `refresh`."""
-        at, mask = len(indices) - 1, indices[-1]
-        if any(index is not None for index in indices[:-1]) or mask is None or mask.dtype is not torch.bool:
+        """A constant mask as its positions, whose number is then known."""
+        *before, mask = indices
+        if any(index is not None for index in before) or mask is None or mask.dtype is not torch.bool:
             return None
-        real = self._real(self.operand(mask), state=True) if mask.is_cpu and mask.ndim else None
-        if real is None or real.shape != tuple(map(size, x.shape[at : at + mask.ndim])):
+        axes = tuple(map(size, x.shape[len(before) : len(before) + mask.ndim]))
+        if not axes or (real := self._peek(mask)) is None or real.shape != axes:
             return None
-        self._peeked = True
         with without_dispatch_modes():
-            count = int(real.sum())
-        with _Operators(self):
-            places = torch.repeat_interleave(mask.flatten().long(), output_size=count)
-            return [
-                *indices[:-1],
-                *(places // math.prod(real.shape[n + 1 :]) % real.shape[n] for n in range(real.ndim)),
-            ]
+            places = [line.clone() for line in real.nonzero(as_tuple=True)]
+        return [*before, *map(self._faked, places)]
 
     def _define(self, node: fx.Node, result: Any) -> fx.Node:
         """A tensor that is written in place stays the node that it was."""

@@ -31,6 +31,7 @@ from rowforge.torch_compat import FakeTensor, quiet_tracing, tensors_of
 _TRACERS = Recorded, Exported  # The first is several times faster, and the second takes more.
 _MOST_VARIANTS = 8
 _LADDER = {round(2 * 1.05**step) for step in range(270)}  # Batch sizes, to a million.
+_LONGEST_LOOP = 10  # Times the main graph. Past this, more counts of chunks would take too long to compile.
 _GROWN = 5  # Tracing fixes any size of 1, so a batch of one is captured at this size.
 
 
@@ -213,13 +214,15 @@ class _Capture:
         ladder = _LADDER if first.conditions else set()  # The edges of `ceil(rows / 128) == 2` aren't written in it.
         while len(self.variants) < _MOST_VARIANTS:
             edges = {edge for variant in self.variants for edge in _edges(variant.sizes)}
-            for rows in sorted((edges | ladder) - tried):
+            for rows in [*sorted(edges - tried), *sorted(ladder - edges - tried)]:
                 tried.add(rows)
                 if not self._covers(first.at({str(symbol): (found := solve(batch, rows))})):
                     if traced := self._probe(main, {symbol: found}):
                         self._add(traced)
-                    elif rows not in edges:
-                        ladder = set()  # It may refuse any number of them, and each takes a trace.
+                    if traced and len(traced.graph.nodes) > _LONGEST_LOOP * len(main.graph.nodes):
+                        ladder = set()
+                    if not traced and rows not in edges:  # It may refuse any number of them, and each takes a trace.
+                        ladder = set()
                     break
             else:
                 break

@@ -77,4 +77,4 @@ def _cut(chunks: Chunks) -> list[Chunks]:
 
 
 def _outline(node: fx.Node) -> str:
-    return repr(fx.map_arg((node.args, node.kwargs), node.all_input_nodes.index))
+    return repr(fx.map_arg((node.args, node.kwargs), lambda x: f"%{node.all_input_nodes.index(x)}"))

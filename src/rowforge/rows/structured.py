@@ -206,7 +206,7 @@ def _look_up(row: Lowering, table: fx.Node, *args: Any, labels: tuple[str, str])
 def _checked(row: Lowering, ids: fx.Node, limit: int, wraps: bool, name: str) -> Value:
     assert not wraps
     position = row.read(ids, torch.int64)
-    return replace(position, expr=Checked(position.expr, limit, name))
+    return replace(position, expr=Checked(position.expr, limit, name)).stored()  # Or a slice would check only a part.
 
 
 @lowers(aten.gather)
