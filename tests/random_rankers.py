@@ -34,6 +34,16 @@ def masked(x):
     return y
 
 
+def hidden(x, axis, ids):
+    places = (ids[:, :1].long() % x.shape[axis]).view(-1, *[1] * (x.ndim - 1)).expand_as(x).narrow(axis, 0, 1)
+    return x.scatter(axis, places, x.narrow(axis, 0, 1).cos())
+
+
+def bucket(x, edges, kind):
+    found = torch.searchsorted(edges, x, side="right") if kind % 3 else torch.bucketize(x, edges, right=kind % 2 == 0)
+    return (torch.arange(len(edges) + 1, device=x.device) ** 2).index_select(0, found.flatten()).view_as(x)
+
+
 def hot(ids):
     return ids.new_zeros(ids.shape[0], 23).scatter(1, ids[:, :2], 1) + F.one_hot(ids[:, -1], 23)
 
@@ -53,7 +63,7 @@ class RandomRanker(RandomModel):
         axis = self.axis(x)
         return self.random.choice(
             (
-                lambda x, y, _: x - x.logsumexp(axis, keepdim=True),
+                lambda x, y, _: x - x.logsumexp(axis, keepdim=True) + (1 - x.sigmoid() / 9).prod(axis, True),
                 lambda x, y, _: x * (x + x.sin().flip(axis) * 3).std(axis, correction=0, keepdim=True).square(),
                 lambda x, y, _: x / (1 + x.norm(1, axis, True) + x.norm(torch.inf, axis, True)),
                 lambda x, y, _: x + sum(torch.var_mean(x, axis, correction=0, keepdim=True)),
@@ -82,10 +92,10 @@ class RandomRanker(RandomModel):
             return lambda x, y, _: x.sort(axis).values
         return self.random.choice(
             (
-                lambda x, y, _: x.topk(count, axis, largest=count % 2 == 0).values,
+                lambda x, y, sparse: hidden(x, axis, sparse[0]).topk(count, axis, largest=count % 2 == 0).values,
                 lambda x, y, _: x.gather(axis, x.argsort(dim=axis, descending=True, stable=True)).cumsum(axis) / 4,
                 lambda x, y, _: x.gather(axis, x.argmax(axis, keepdim=True)) - x.gather(axis, x.min(axis, True)[1]),
-                lambda x, y, sparse: torch.bucketize(sparse[0] / 8 - 1, edges(), right=count % 2 == 0) / 3,
+                lambda x, y, sparse: bucket(sparse[0] / 8 - 1, edges(), count) / 3,
                 lambda x, y, sparse: hot(sparse[0].long()).to(x.dtype),
             )
         )

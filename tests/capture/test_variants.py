@@ -51,6 +51,30 @@ def test_a_loop_over_chunks_is_captured_for_the_first_few_counts_and_says_so(cut
         fast(torch.randn(1000, 3))
 
 
+def flat_history(m, ids, mask):
+    x = m.table(ids).view(mask.shape[0], -1, 16)
+    return (x[:, -1:] @ x[:, :-1].mT / 4).masked_fill(mask[:, None] == 0, -9)
+
+
+@pytest.mark.parametrize("example", [1, 8])
+def test_flat_ids_that_have_to_be_so_many_to_a_row_are_cut_into_rows(example):
+    def draw(rows):
+        return torch.randint(50, (rows * 21,)), torch.randint(2, (rows, 20))
+
+    model = Lambda(flat_history, table=nn.Embedding(50, 16))
+    assert assert_matches_eager(model, draw, batches=(1, 2, 33), example=example).fallback_ops == []
+    fast = torch.compile(model, backend="rowforge")
+    with torch.no_grad():
+        for batch in map(draw, (8, 9)):
+            torch.testing.assert_close(fast(*batch), model(*batch))
+
+
+def test_flat_ids_stay_free_where_a_row_may_have_any_number():
+    model = Lambda(lambda m, ids, x: m.table(ids).view(x.shape[0], -1, 4).sum(1) * x, table=nn.Embedding(50, 4))
+    fast = rowforge.compile(model, (torch.randint(50, (8 * 5,)), torch.randn(8, 4)))
+    assert fast.check(model, [(torch.randint(50, (3 * n,)), torch.randn(3, 4)) for n in (5, 7)]).passed
+
+
 def test_python_may_read_a_constant_that_is_no_part_of_the_state():
     def signed(m, x):
         return torch.stack([x[:, at] if keep else -x[:, m.order[at]] for at, keep in enumerate(~m.flip)], 1)

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -141,7 +142,7 @@ def test_a_failed_save_leaves_the_old_file_whole(fast, path, monkeypatch):
 
 
 def test_what_cannot_be_stored_is_refused(tmp_path):
-    model = Lambda(lambda m, x: x.max(1))
+    model = Lambda(lambda m, x: OrderedDict(best=x.amax(1)))
     with pytest.raises(Unsupported, match="can't be saved"):
         rowforge.compile(model, (torch.randn(4, 8),)).save(tmp_path / "a")
 
@@ -278,3 +279,10 @@ def test_a_save_clears_what_a_killed_one_left_and_keeps_the_files_mode(fast, pat
         fast.save(path)
         assert len(list(path.parent.iterdir())) == 2
     assert (list(path.parent.iterdir()), path.read_text(), path.stat().st_mode & 0o777) == ([path], "last", 0o600)
+
+
+def test_what_topk_returns_is_saved_as_it_is(tmp_path):
+    x = torch.randn(5, 9)
+    rowforge.compile(Lambda(lambda m, x: {"best": x.topk(2)}), (x,)).save(tmp_path / "top.rowforge")
+    found = rowforge.load(tmp_path / "top.rowforge")(x)["best"]
+    assert torch.equal(found.indices, x.topk(2).indices) and torch.equal(found.values, x.topk(2).values)

@@ -90,8 +90,8 @@ def _fewest_rows_to_pack(graph: fx.Graph, batch: Size) -> float:
     if not is_on_cpu(graph):
         return ROWS_WORTH_PACKING
     products = graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
-    layers = [(math.prod(sizes(x.args[1])), quotient(math.prod(sizes(x)[:-1]), batch)) for x in products]
-    layers = [(weights, times) for weights, times in layers if isinstance(weights, int) and weights and times]
+    found = [(math.prod(sizes(x.args[1])), quotient(math.prod(sizes(x)[:-1]), batch)) for x in products]
+    layers = [(weights, times) for weights, times in found if isinstance(weights, int) and weights and times]
     cost, gain = sum(n + _TO_START_PACKING for n, _ in layers), sum(n * times for n, times in layers)
     return _ON_THE_CPU * (cost / gain if cost < gain else 1)
 

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from rowforge.capture.traced import Attempt
-from rowforge.core.graph import family, is_pointwise, is_tensor, size, sizes, value
+from rowforge.core.graph import family, is_pointwise, is_tensor, size, sizes, value, view_chain
 from rowforge.torch_compat import assumptions, tensors_of
 
 aten = torch.ops.aten
@@ -79,10 +79,16 @@ def _free(node: fx.Node) -> set[Any]:
 
 def _lines_up(node: fx.Node, sources: list[fx.Node]) -> bool:
     """With one free axis, of the same size as theirs, the operator needs that size to be the same in all of them."""
-    joins = family(node) in (aten.cat, aten.stack, aten.bmm) or is_pointwise(node)
+    joins = family(node) in (aten.cat, aten.stack, aten.bmm) or is_pointwise(node) or _writes_own_rows(node)
     if not (joins and is_tensor(node)) or sum(not isinstance(extent, int) for extent in sizes(node)) != 1:
         return False
     return all(_free(x) == _free(node) for x in sources)
+
+
+def _writes_own_rows(node: fx.Node) -> bool:
+    """`x[arange(len(x)), places] = ...`, whose shapes tracing doesn't check."""
+    indices: Any = node.args[1] if family(node) in (aten.index_put, aten.index_put_) else ()
+    return len(indices) == 2 and all(indices) and family(view_chain(indices[0])[-1]) is aten.arange
 
 
 def _as_multiples(extents: Extents, inputs: list[fx.Node]) -> Extents | None:
@@ -102,4 +108,17 @@ def _as_multiples(extents: Extents, inputs: list[fx.Node]) -> Extents | None:
             if right.args[1].is_Integer and (times := int(right.args[1])) > 1:
                 multiple = Extent(small.symbol, small.hint, times, large.hint - times * small.hint)
                 return {at: multiple if extent == large else extent for at, extent in extents.items()}
+    hints = {symbol: extents[at].hint for symbol, at in places.items()}
+    for few, many in (sorted(c.free_symbols, key=hints.__getitem__) for c in conditions if len(c.free_symbols) == 2):
+        if each := _only_multiple(conditions, hints, few, many):
+            multiple = Extent(extents[places[few]].symbol, hints[few], each)
+            return {at: multiple if extent == extents[places[many]] else extent for at, extent in extents.items()}
     return None
+
+
+def _only_multiple(conditions: list[Any], hints: dict[Any, int], few: Any, many: Any) -> int | None:
+    """Flat ids that are viewed as `[batch, -1]` may have to be as many to a row as in the example."""
+    times, rest = divmod(hints[many], hints[few])
+    others = ({**hints, many: hints[few] * n} for n in (times - 1, times + 1, 2 * times))
+    is_only = times > 2 and not rest and not any(all(c.subs(values) for c in conditions) for values in others)
+    return times if is_only else None

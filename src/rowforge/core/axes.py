@@ -91,7 +91,7 @@ def _cat(node: fx.Node, parts: list[fx.Node], dim: int) -> Carried:
 
 
 @_rule(aten.sum, aten.mean, aten.amax, aten.amin, aten.var, aten.linalg_vector_norm)
-@_rule(aten.argmax, aten.argmin, aten.any, aten.all, aten.logsumexp, aten.std)
+@_rule(aten.argmax, aten.argmin, aten.any, aten.all, aten.logsumexp, aten.std, aten.prod)
 def _reduce(node: fx.Node, x: fx.Node, *_: Any) -> Carried:
     along = reduced_axes(x, arguments(node).get("dim"))
     return [(x, _except(x, along, kept=_rank(node) == _rank(x)))]
@@ -143,6 +143,13 @@ def _gather(node: fx.Node, x: fx.Node, dim: int, index: fx.Node, *_: Any) -> Car
     axes = _except(x, [dim])
     whole = all(axis is None or sizes(x)[axis] == sizes(index)[axis] for axis in axes)
     return [(x, axes), (index, range(_rank(index)))] if whole else None
+
+
+@_rule(aten.scatter)
+def _scatter(node: fx.Node, x: fx.Node, dim: int, index: fx.Node, source: Any, *_: Any) -> Carried | None:
+    if not _rank(x) or _rank(index) != _rank(x) or (is_tensor(source) and sizes(source) != sizes(index)):
+        return None
+    return _gather(node, x, dim, index) and [(y, _except(x, [dim])) for y in (x, index, source) if is_tensor(y)]
 
 
 @_rule(aten.index)

@@ -16,9 +16,10 @@ from rowforge.cpu.expressions import ELEMENTS, Scope
 from rowforge.cpu.lookups import FEW_ROWS, LookupEmitter, fetched_together
 from rowforge.cpu.maps import MapEmitter, coalesce, wide_axis
 from rowforge.cpu.products import ProductEmitter, packing_of, workspace_bytes
+from rowforge.cpu.put import emit_put
 from rowforge.cpu.target import Target
 from rowforge.cpu.top import TopEmitter
-from rowforge.rows.ir import Attention, Buffer, Map, Product, Program, Role, Step, Top, View, substitute
+from rowforge.rows.ir import Attention, Buffer, Map, Product, Program, Put, Role, Step, Top, View, substitute
 from rowforge.rows.layout import LINE, Layout, lay_out, round_up
 
 ENTRY = "run"
@@ -223,6 +224,8 @@ class _Driver:
             attention.AttentionEmitter(scope, step).emit()
         elif isinstance(step, Top):
             TopEmitter(scope, step).emit()
+        elif isinstance(step, Put):
+            emit_put(scope, step)
         elif fetch:
             LookupEmitter(scope, step).fetch()
         else:

@@ -215,8 +215,8 @@ class MapEmitter:
 
 
 def _identity(step: Map) -> float:
-    if step.reduce == "add":
-        return 0
+    if step.reduce in ("add", "mul"):
+        return int(step.reduce == "mul")
     dtype = step.out.dtype
     low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return low if step.reduce == "maximum" else high

@@ -21,7 +21,7 @@ _BUCKETS_AN_OCTAVE = 8
 _MOST_SPARE_ROWS = 128  # A large batch gains too little from a graph to pay for more.
 _TAKE_SIZES = (aten.reshape, aten.expand, operator.getitem, operator.mul)
 _ROW_BY_ROW = (aten._addmm_activation, ops.mix, ops.scaled_linear)
-_TRUST_IDS = (aten.embedding, aten.gather, aten.index, aten.index_select, checked)
+_TRUST_IDS = (aten.embedding, aten.gather, aten.index, aten.index_select, aten.scatter, checked)
 
 
 def bucket(rows: int) -> int:

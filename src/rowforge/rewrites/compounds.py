@@ -1,11 +1,12 @@
 """Operators that have no native code of their own, spelled in those that have."""
 
+import math
 from typing import Any
 
 import torch
 from torch import fx
 
-from rowforge.core.graph import arguments, family, is_static, sizes, value
+from rowforge.core.graph import Size, arguments, family, is_static, sizes, value
 from rowforge.core.rowwise import fits_a_row
 from rowforge.rewrites.rule import Fidelity, Site, economy, is_simple, optimization
 from rowforge.rewrites.shapes import is_native_float, padded_all_round, shape_of
@@ -147,15 +148,37 @@ def own_row_as_gather(site: Site, x: fx.Node, indices: list[Any]) -> fx.Node | N
     if len(indices) != 2 or None in indices or not fits_a_row(sizes(x)):
         return None
     (rows, place), (batch, extent, *rest) = indices, sizes(x)
-    counts = family(rows) is aten.arange and [arguments(rows).get(*pair) for pair in (("start", 0), ("step", 1))] == [
-        0,
-        1,
-    ]
-    if not counts or sizes(rows) != (batch,) or sizes(place) != (batch,) or value(place).dtype is not torch.int64:
+    if not _counts(rows, batch) or sizes(place) != (batch,) or value(place).dtype is not torch.int64:
         return None
-    wraps = site.call(
-        aten.logical_and.default, site.call(aten.lt.Scalar, place, 0), site.call(aten.ge.Scalar, place, -extent)
-    )
-    place = site.call(aten.where.self, wraps, site.call(aten.add.Tensor, place, extent), place)
+    place = _wrapped(site, place, extent)
     place = site.call(aten.expand.default, site.reshape(place, (batch, 1, *[1] * len(rest))), [-1, 1, *rest])
     return site.reshape(site.call(aten.gather.default, x, 1, place), sizes(site.node))
+
+
+@optimization(Fidelity.EXACT, aten.index_put.default)
+def own_row_as_scatter(site: Site, x: fx.Node, indices: list[Any], fill: fx.Node, adds: bool) -> fx.Node | None:
+    """`scores[arange(len(scores))[:, None], seen] = -inf`."""
+    if adds or len(indices) != 2 or None in indices or value(x).ndim != 2 or sizes(fill):
+        return None
+    (rows, places), (batch, extent) = indices, sizes(x)
+    counted = rows.args[0] if family(rows) is aten.reshape else rows
+    if not _counts(counted, batch) or sizes(rows) != (batch, *[1] * (value(places).ndim - 1)):
+        return None
+    if sizes(places)[:1] != (batch,) or not is_static([extent, *sizes(places)[1:]]) or 0 in sizes(places):
+        return None
+    if value(places).dtype is not torch.int64 or value(fill).dtype is not value(x).dtype:
+        return None
+    places = site.reshape(_wrapped(site, places, extent), (batch, math.prod(sizes(places)[1:])))
+    return site.call(aten.scatter.src, x, 1, places, site.call(aten.expand.default, fill, shape_of(site, places)))
+
+
+def _counts(rows: fx.Node, batch: Size) -> bool:
+    given = arguments(rows) if family(rows) is aten.arange else {"start": None}
+    return (given.get("start", 0), given.get("step", 1)) == (0, 1) and sizes(rows) == (batch,)
+
+
+def _wrapped(site: Site, places: fx.Node, extent: int) -> fx.Node:
+    """A negative index counts from the end."""
+    wraps = site.call(aten.lt.Scalar, places, 0), site.call(aten.ge.Scalar, places, -extent)
+    ahead = site.call(aten.add.Tensor, places, extent)
+    return site.call(aten.where.self, site.call(aten.logical_and.default, *wraps), ahead, places)

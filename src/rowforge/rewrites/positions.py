@@ -1,4 +1,4 @@
-"""Operators that rank, count or place along a short axis, as comparisons with the positions on it."""
+"""Operators that rank or count along a short axis, as comparisons with the positions on it."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from rowforge.core.graph import arguments, family, is_static, is_tensor, sizes, value
+from rowforge.core.graph import arguments, family, is_static, sizes, value
 from rowforge.rewrites.rule import Fidelity, Site, is_simple, optimization
 from rowforge.rewrites.shapes import cast
 
@@ -80,28 +80,6 @@ def top_by_rank(site: Site, x: fx.Node, count: Any, dim: int, largest: bool, ord
     return site.call(aten.gather.default, x, axis, places)
 
 
-@optimization(Fidelity.EXACT, aten.scatter.src, aten.scatter.value)
-def scatter_by_position(site: Site, x: fx.Node, dim: int, index: fx.Node, source: Any) -> fx.Node | None:
-    """Gathering the positions checks them. Where one comes twice the last write stays, as on ATen's CPU."""
-    if (axis := _axis(x, dim)) is None or _axis(index, dim, _SHORT // 8) is None:
-        return None
-    shape, after = sizes(index), value(x).ndim - 1 - axis
-    if sizes(x) != (*shape[:axis], sizes(x)[axis], *shape[axis + 1 :]) or (
-        is_tensor(source) and sizes(source) != shape
-    ):
-        return None
-    positions = _positions(site, sizes(x)[axis], after, torch.int64)
-    everywhere = site.call(aten.add.Tensor, site.call(aten.zeros_like.default, x, dtype=torch.int64), positions)
-    index = site.call(aten.gather.default, everywhere, axis, index)
-    for at in range(shape[axis]):
-        hit = site.call(aten.eq.Tensor, site.call(aten.slice.Tensor, index, axis, at, at + 1), positions)
-        if is_tensor(source):
-            x = site.call(aten.where.self, hit, site.call(aten.slice.Tensor, source, axis, at, at + 1), x)
-        else:
-            x = site.call(aten.masked_fill.Scalar, x, hit, source)
-    return x
-
-
 @optimization(Fidelity.REASSOCIATES, aten.cumsum.default)
 def running_sum_by_mask(site: Site, x: fx.Node, dim: int, _: Any) -> fx.Node | None:
     if (
@@ -121,13 +99,17 @@ def running_sum_by_mask(site: Site, x: fx.Node, dim: int, _: Any) -> fx.Node | N
     )
 
 
-@optimization(Fidelity.EXACT, aten.bucketize.Tensor)
-def bucket_by_counting(site: Site, x: fx.Node, edges: fx.Node, *_: Any) -> fx.Node | None:
+@optimization(Fidelity.EXACT, aten.bucketize.Tensor, aten.searchsorted.Tensor)
+def bucket_by_counting(site: Site, *_: Any) -> fx.Node | None:
     """Of sorted edges, as ATen requires. A NaN is above them all."""
+    given = arguments(site.node)
+    x, edges = given["self"], given.get("boundaries") or given["sorted_sequence"]
+    if value(edges).ndim != 1 or given.get("sorter"):
+        return None
     if not is_static(sizes(edges)) or not 0 < sizes(edges)[0] <= 4 * _SHORT or not is_simple(sizes(x)):
         return None
     if value(x).dtype not in _DTYPES or value(x).dtype is not value(edges).dtype:
         return None
-    beyond = aten.lt.Tensor if arguments(site.node)["right"] else aten.le.Tensor
+    beyond = aten.lt.Tensor if given["right"] or given.get("side") == "right" else aten.le.Tensor
     passed = site.call(aten.logical_not.default, site.call(beyond, _spread(site, x, value(x).ndim), edges))
     return _typed(site, site.call(aten.sum.dim_IntList, passed, [-1], dtype=torch.int32))

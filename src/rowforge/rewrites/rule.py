@@ -54,12 +54,19 @@ class Site:
         return call(self.node.graph, target, *args, **kwargs)
 
     def reshape(self, x: fx.Node, shape: Sequence[Size]) -> fx.Node:
-        """The shape has to be `is_simple`."""
+        """The shape has to be `is_simple`, or to vary only by sizes that `x` has."""
+        given, measured = x, () if is_simple(shape) else sizes(x)
+
+        def term(extent: Size) -> Any:
+            if isinstance(extent, int):
+                return extent
+            return self.call(torch.ops.aten.sym_size.int, given, measured.index(extent)) if extent in measured else -1
+
         while x.target is torch.ops.aten.reshape.default:
             x = x.all_input_nodes[0]
         if sizes(x) == tuple(shape):
             return x
-        return self.call(torch.ops.aten.reshape.default, x, [n if isinstance(n, int) else -1 for n in shape])
+        return self.call(torch.ops.aten.reshape.default, x, list(map(term, shape)))
 
 
 def is_simple(shape: Sequence[Size]) -> bool:

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from rowforge.rows.ir import Apply, Attention, Lookup, Map, Pick, Product, Step, Top, View, is_copy, walk
+from rowforge.rows.ir import Apply, Attention, Lookup, Map, Pick, Product, Put, Step, Top, View, is_copy, walk
 
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.int8: "int8", torch.uint8: "uint8"}
 
@@ -23,6 +23,8 @@ def describe(step: Step) -> tuple[str, str, str]:
             return kind, _size(step), _in(step.table, rows, operations)
         case Attention():
             return "attention", _size(step), f"over {step.length:,} keys"
+        case Put():
+            return "scatter", _size(step), f"into {step.old.size:,} values"
         case Top():
             return (
                 "ranking",

@@ -12,6 +12,7 @@ from rowforge.rows.ir import (
     Map,
     Pick,
     Product,
+    Put,
     Role,
     Step,
     View,
@@ -89,10 +90,11 @@ def _with_leading(product: Product, leading: tuple[int, ...]) -> Product:
 def _write_in_place(steps: list[Step]) -> list[Step]:
     """A buffer that is copied whole into a run of another, as into a concatenation, lives there instead."""
     homes: dict[Buffer, View] = {}
-    kept = []
+    kept, overwritten = [], {step.out.buffer for step in steps if isinstance(step, Put)}
     for step in steps:
         source = views(step)[1] if is_copy(step) else None
         movable = source and source.buffer.role is Role.SCRATCH and source.buffer not in homes
+        movable = movable and step.out.buffer not in overwritten
         if source and movable and source.whole and step.out.contiguous:
             homes[source.buffer] = step.out
         else:

@@ -1,6 +1,7 @@
 """Runs a row program slowly, in PyTorch. This is the specification that native code is tested against."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from rowforge.rows.ir import (
     Pick,
     Product,
     Program,
+    Put,
     Role,
     Step,
     Sum,
@@ -27,6 +29,9 @@ from rowforge.rows.ir import (
     View,
     views,
 )
+
+_FOLDS: dict[str, Any] = {"add": Tensor.sum, "maximum": Tensor.amax, "minimum": Tensor.amin}
+_FOLDS["mul"] = lambda x, axes, keep: reduce(lambda part, axis: part.prod(axis, keep), axes, x)
 
 
 class Interpreter:
@@ -68,8 +73,7 @@ class _Run:
                 out.copy_(self.evaluate(step.value))
             case Map():
                 axes = [axis for axis in range(1, out.ndim) if out.stride(axis) == 0]
-                fold = {"add": Tensor.sum, "maximum": Tensor.amax, "minimum": Tensor.amin}[str(step.reduce)]
-                folded = fold(self.evaluate(step.value).expand(out.shape), axes, keepdim=True)  # type: ignore[operator]
+                folded = _FOLDS[str(step.reduce)](self.evaluate(step.value).expand(out.shape), axes, True)
                 out.as_strided(folded.shape, out.stride()).copy_(folded)
             case Product():
                 weight = self.memory[step.weight.buffer]
@@ -79,6 +83,10 @@ class _Run:
             case Lookup():
                 self.sum = self.look_up(step).view(out.shape)
                 out.copy_(self.evaluate(step.epilogue))
+            case Put():
+                flat = self.memory[step.out.buffer].view(-1)
+                places = self.strided(step.out, torch.arange(len(flat))) + self.evaluate(step.offset)
+                flat.scatter_(0, places.flatten(), self.evaluate(step.value).expand(out.shape).flatten().to(flat.dtype))
             case Top():
                 out.copy_(ops.best(self.evaluate(step.source), -1, out.shape[-1], step.largest, step.stable))
             case Attention():

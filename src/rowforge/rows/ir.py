@@ -1,4 +1,4 @@
-"""The row program. Its steps run in order on each row, and no element of a buffer is written twice.
+"""The row program. Its steps run in order on each row, and only a `Put` writes an element a second time.
 
 Reshapes, slices and concatenations are not steps: they are the offsets and strides of views.
 """
@@ -152,7 +152,7 @@ class Map:
 
     out: View
     value: Expr
-    reduce: str | None = None  # "add", "maximum" or "minimum"
+    reduce: str | None = None  # "add", "mul", "maximum" or "minimum"
 
 
 @dataclass(frozen=True)
@@ -210,7 +210,17 @@ class Top:
     stable: bool
 
 
-Step = Map | Product | Lookup | Attention | Top
+@dataclass(frozen=True)
+class Put:
+    """In order, each value goes `offset` further on than `out` says. `old` is all of that buffer, already written."""
+
+    out: View
+    offset: View
+    value: Expr
+    old: View
+
+
+Step = Map | Product | Lookup | Attention | Top | Put
 
 
 @dataclass(frozen=True)
@@ -232,7 +242,7 @@ def is_copy(step: Step) -> bool:
 
 
 Tree = TypeVar("Tree")
-_BRANCHES = (Apply, Checked, Pick, Map, Product, Lookup, Attention, Top)
+_BRANCHES = (Apply, Checked, Pick, Map, Product, Lookup, Attention, Top, Put)
 
 
 def walk(tree: Any) -> Iterator[Any]:

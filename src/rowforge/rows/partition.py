@@ -3,6 +3,7 @@
 import math
 import operator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import fx
@@ -34,7 +35,9 @@ from rowforge.torch_compat import tensors_of
 aten = torch.ops.aten
 
 _IMAGE = "it works on a convolution's result, which keeps ATen's layout"
-_MAKE_SCORES = (aten.linear, ops.quantized_linear, aten._to_copy, aten.masked_fill, aten.reshape)
+_EQUALS = "native code ranks only floats, and gives indices only where equal values then come in ATen's order"
+_MAKE_SCORES: tuple[Any, ...] = (aten.linear, ops.quantized_linear, aten._to_copy, aten.masked_fill, aten.reshape)
+_MAKE_SCORES += (aten.scatter, aten.slice, aten.select, aten.cat)
 _MOST_SCORES = 1 << 25  # Bytes in a row. They pass through memory a block at a time, and in ATen the whole batch's do.
 
 
@@ -101,6 +104,8 @@ class Partition:
         if _is_image(node) and (family(node) is aten.convolution or self._images.intersection(node.all_input_nodes)):
             self._images.add(node)
             self.reasons.setdefault(node, NO_RULE if family(node) is aten.convolution else _IMAGE)
+        if family(node) in (aten.topk, aten.sort) and self.reasons.get(node) == NO_RULE:
+            self.reasons[node] = _EQUALS
         if is_pinned(node):
             self.reasons.pop(node, None)
         if node in self.reasons or is_pinned(node):
@@ -184,7 +189,7 @@ class Partition:
 
 
 def _on_the_way_to_ranking(nodes: list[fx.Node]) -> set[fx.Node]:
-    """Each `best`, what picks by it, and the products and pointwise operators that serve nothing else."""
+    """Each `best`, what picks by it, and the products, masks and pointwise operators that serve nothing else."""
     found = {node for node in nodes if node.target is ops.best}
     found |= {user for node in found for user in node.users if family(user) is aten.gather}
     for node in reversed(nodes) if found else ():

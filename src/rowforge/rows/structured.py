@@ -14,7 +14,7 @@ from rowforge.core.errors import Unsupported
 from rowforge.core.graph import family, label, sizes, value
 from rowforge.core.rowwise import NARROWEST_PRODUCT
 from rowforge.rows.builder import Value
-from rowforge.rows.ir import NARROW, Apply, Checked, Lookup, Map, Pick, Product, Role, Sum, Top, View
+from rowforge.rows.ir import NARROW, Apply, Checked, Lookup, Map, Pick, Product, Put, Role, Sum, Top, View
 from rowforge.rows.lowering import Lowering, lowers
 from rowforge.rows.matmul import dots, is_better_unpacked
 
@@ -74,6 +74,12 @@ def _reduce(row: Lowering, x: fx.Node, dims: Any, *_: Any) -> Value:
     terms = row.read(x, row.dtype)
     terms = terms.to(torch.int32) if row.dtype is torch.bool else terms
     return terms.reduce(op, reduced_axes(x, dims)).reshape(row.shape)
+
+
+@lowers(aten.prod.dim_int)
+def _multiply_along(row: Lowering, x: fx.Node, dim: int, *_: Any) -> Value:
+    row.require_floats()
+    return row.read(x, row.dtype).reduce("mul", reduced_axes(x, dim)).reshape(row.shape)
 
 
 @lowers(aten.mean.dim)
@@ -172,6 +178,8 @@ def _product(row: Lowering, source: Value, weight: fx.Node, bits: int | None = N
 
 @lowers(aten.embedding)
 def _embedding(row: Lowering, table: fx.Node, ids: fx.Node, *_: Any) -> Value:
+    if not row.dtype.is_floating_point and table in row.analysis.constants:
+        return _index(row, table, [ids], wraps=False)
     singles = row.read(ids).view().moved(lambda x: x.unsqueeze(-1))
     return _look_up(row, table, singles, labels=(label(ids), ""))
 
@@ -211,16 +219,33 @@ def _checked(row: Lowering, ids: fx.Node, limit: int, wraps: bool, name: str) ->
 
 @lowers(aten.gather)
 def _gather(row: Lowering, x: fx.Node, dim: int, index: fx.Node, _: bool) -> Value:
-    source, shape = row.read(x).view(), row.shape
-    if not shape or value(index).ndim != len(source.shape):
+    source = row.read(x).view()
+    return _pick(row, _anywhere_along(source, dim, row.shape), [_step(row, source, dim, index)])
+
+
+@lowers(aten.scatter.src, aten.scatter.value)
+def _scatter(row: Lowering, x: fx.Node, dim: int, index: fx.Node, values: Any) -> Value:
+    result = row.read(x).expand(row.shape).copied()
+    offset = _step(row, result, dim, index)
+    put = row.read(values, value(row.node).dtype)
+    if put.shape not in ((), offset.shape):
+        raise Unsupported("there is native code for it only with a value for each index")
+    row.steps.append(
+        Put(_anywhere_along(result, dim, offset.shape), offset.view(), put.expand(offset.shape).expr, result)
+    )
+    return row.load(result)
+
+
+def _anywhere_along(view: View, dim: int, shape: tuple[int, ...]) -> View:
+    if not shape or len(shape) != len(view.shape):
         raise Unsupported("there is no native code for it on a single number")
-    strides = list(source.strides)
+    strides = list(view.strides)
     strides[dim] = 0
-    return _pick(row, View(source.buffer, source.offset, shape, tuple(strides)), [_step(row, source, dim, index)])
+    return View(view.buffer, view.offset, shape, tuple(strides))
 
 
 @lowers(aten.index.Tensor)
-def _index(row: Lowering, x: fx.Node, indices: list[fx.Node | None]) -> Value:
+def _index(row: Lowering, x: fx.Node, indices: list[fx.Node | None], wraps: bool = True) -> Value:
     used = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(value(index).dtype is torch.bool for index in used.values()):
         raise Unsupported("the size of its result depends on a mask")
@@ -228,7 +253,7 @@ def _index(row: Lowering, x: fx.Node, indices: list[fx.Node | None]) -> Value:
     strides = [stride for axis, stride in enumerate(source.strides) if axis not in used]
     after = [1] * (len(strides) - start)
     strides[start:start] = [0] * (len(row.shape) - len(strides))
-    steps = [_step(row, source, axis, index, wraps=True) for axis, index in used.items()]
+    steps = [_step(row, source, axis, index, wraps=wraps) for axis, index in used.items()]
     base = View(source.buffer, source.offset, row.shape, tuple(strides))
     return _pick(row, base, [step.reshape([*step.shape, *after]) for step in steps])
 

@@ -70,6 +70,8 @@ def encode(term: Any, numbers: Mapping[fx.Node, int] | None = None) -> Any:
             return [encode(item, numbers) for item in term]
         case tuple() if type(term) is tuple:
             return {"tuple": encode(list(term), numbers)}
+        case tuple() if vars(torch.return_types).get(type(term).__name__) is type(term):
+            return {"results": [type(term).__name__, encode(list(term), numbers)]}
         case dict() if type(term) is dict:
             return {"dict": [encode(list(pair), numbers) for pair in term.items()]}
         case torch.device():
@@ -79,7 +81,10 @@ def encode(term: Any, numbers: Mapping[fx.Node, int] | None = None) -> Any:
         case Slot():
             return {"tensor": encode([term.dtype, term.device, term.rank])}
     kind = term.spec.type if isinstance(term, Packed) else type(term)
-    raise Unsupported(f"A model with a {kind.__name__} among its arguments, results or constants can't be saved.")
+    raise Unsupported(
+        f"A model with a {kind.__name__} among its arguments, results or constants can't be saved. "
+        "Use tuples, lists and dicts."
+    )
 
 
 def decode(stored: Any, nodes: Sequence[fx.Node] = (), place: Place = lambda device: device) -> Any:
@@ -94,6 +99,8 @@ def decode(stored: Any, nodes: Sequence[fx.Node] = (), place: Place = lambda dev
             return nodes[number]
         case {"tuple": items}:
             return tuple(decode(items, nodes, place))
+        case {"results": [name, items]} if vars(torch.return_types).get(name) in torch.return_types.all_return_types:
+            return getattr(torch.return_types, name)(decode(items, nodes, place))
         case {"dict": pairs}:
             return dict(decode(pairs, nodes, place))
         case {"device": name} if torch.device(name).type in ("cpu", "cuda"):
