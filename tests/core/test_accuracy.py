@@ -122,3 +122,22 @@ def test_made_up_batches_keep_lengths_positive():
 
     example = torch.arange(60).view(20, 3), torch.arange(20) % 3 + 1
     assert Reference(last, [example]).judge(last).passed
+
+
+@pytest.mark.parametrize(("gap", "excused"), [(1e-6, True), (1e-4, False)])
+def test_neighbours_in_a_ranking_may_swap_only_at_a_near_tie(gap, excused):
+    def best(x):
+        return x.topk(300).indices
+
+    torch.manual_seed(0)
+    batches = [(torch.stack([torch.randperm(1000) for _ in range(40)]) + 1000.0,) for _ in range(2)]
+    for x in (batch[0] for batch in batches):
+        pairs = best(x).gather(1, torch.arange(40)[:, None] + torch.arange(2))
+        x.scatter_(1, pairs[:, 1:], x.gather(1, pairs[:, :1]) * (1 - gap))
+
+    def swapped(x):
+        order, rows = best(x), torch.arange(40)
+        order[rows, rows], order[rows, rows + 1] = order[rows, rows + 1], order[rows, rows]
+        return order
+
+    assert Reference(best, batches).judge(swapped).passed == excused

@@ -137,7 +137,7 @@ class Reference:
         error = _worst(errors)
         reason = f"output {index} is off by {error:.2g} of its largest value, and PyTorch's own by {eager_error:.2g}"
         if not ours.is_floating_point() and error:
-            reason = f"{errors.mean():.1%} of the integers in output {index} differ from PyTorch's"
+            reason = f"{int(errors.sum()):,} of the {errors.numel():,} integers in output {index} differ from PyTorch's"
         return Verdict(error <= allowed, error, eager_error, reason, error > allowed)
 
     def _compare_adrift(self, index: int, error: float, from_eager: float, eager_error: float) -> Verdict:

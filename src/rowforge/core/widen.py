@@ -29,7 +29,6 @@ _CONTESTS = {aten.argmax: 1, aten.max: 1, aten.argmin: -1, aten.min: -1}
 _ORDERS = {aten.sort, aten.argsort, aten.topk}
 _STEPS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.gt, aten.ge, aten.lt, aten.le, aten.bucketize}
 _STEPS |= {*_CONTESTS, *_ORDERS}
-_GOLDEN_RATIO = (1 + 5**0.5) / 2  # Its multiples give neighbours unlike fractions.
 # These are tagged as random too, but on the CPU they draw the same in any dtype, and they compute as well.
 _DROPOUTS = re.compile("dropout|attention|lstm|gru|rnn")
 
@@ -121,8 +120,11 @@ def _nudged(op: Any, x: Tensor, given: dict[str, Any], nudge: float) -> Tensor:
         best = x.amax(dims, keepdim=True) if _CONTESTS[op] > 0 else x.amin(dims, keepdim=True)
         handicap = abs(nudge) * x.abs().nan_to_num(0, 0, 0).amax(dims, keepdim=True)
         return torch.where(x == best, x - _CONTESTS[op] * handicap, x)
-    if op in _ORDERS:
-        return x * (1 + nudge * (torch.arange(x.numel(), device=x.device).view_as(x) * _GOLDEN_RATIO % 1))
+    if op in _ORDERS and x.ndim:  # Every other place moves, so that any two neighbours meet at one sign of the nudge.
+        extent = x.shape[dim := given["dim"]]
+        order = x.topk(min(given.get("k", extent) + 1, extent), dim, given.get("largest", True)).indices
+        moving = order.movedim(dim, 0)[::2].movedim(0, dim)
+        return x.scatter(dim, moving, x.gather(dim, moving) * (1 + nudge))
     return torch.where(x == x.round(), x, x + nudge * x.abs())  # A whole number, such as an id, is exact.
 
 
