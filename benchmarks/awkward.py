@@ -138,3 +138,26 @@ def routed_experts() -> Source:
 
     experts = nn.ModuleList(mlp(100, 64, 48) for _ in range(8))
     return enliven(Model(forward, gate=nn.Linear(100, 8), experts=experts, head=mlp(48, 32, 1)), floats(100))
+
+
+def unseen_items() -> Source:
+    """The best of a larger catalogue, without the items of the history."""
+
+    def forward(m: Model, history: Tensor, _: Tensor) -> Tensor:
+        scores = m.tower(m.table(history).mean(1)) @ m.table.weight.T
+        return scores.scatter(1, history, -torch.inf).topk(100).values
+
+    return enliven(Model(forward, table=nn.Embedding(4 * ITEMS, 32), tower=mlp(32, 128, 32)), histories)
+
+
+def masked_experts() -> Source:
+    """Each expert gets the rows that a mask picks."""
+
+    def forward(m: Model, x: Tensor) -> Tensor:
+        chosen, out = m.gate(x).argmax(1), torch.zeros_like(x)
+        for at, expert in enumerate(m.experts):
+            out[chosen == at] = expert(x[chosen == at])
+        return out
+
+    experts = nn.ModuleList(mlp(32, 128, 32) for _ in range(4))
+    return enliven(Model(forward, gate=nn.Linear(32, 4), experts=experts), floats(32))

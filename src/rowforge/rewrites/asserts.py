@@ -22,11 +22,13 @@ def check_by_row(graph: fx.Graph) -> None:
             found[test.args[0]].append((test.target, test.args[1], node))
     for ids, asserts in found.items():
         tests, bounds, nodes = zip(*asserts, strict=True)
-        later = [user for user in ids.users if nodes[-1] < user]
-        plain = tests == _BOUNDS and bounds[0] == 0 and isinstance(bounds[1], int) and bounds[1] > 0
-        if plain and later and value(ids).dtype is torch.int64 and not is_returned(ids):
-            with graph.inserting_after(nodes[-1]):
-                checked = call(graph, ops.checked, ids, bounds[1], False, label(ids))
+        times, limit = len(asserts) // 2, bounds[-1]
+        if (tests, bounds) != (_BOUNDS * times, (0, limit) * times) or not isinstance(limit, int) or limit <= 0:
+            continue
+        later = [user for user in ids.users if nodes[1] < user and user.target not in _BOUNDS]
+        if later and value(ids).dtype is torch.int64 and not is_returned(ids):
+            with graph.inserting_after(nodes[1]):
+                checked = call(graph, ops.checked, ids, limit, False, label(ids))
             ids.replace_all_uses_with(checked, later.__contains__)
             for node in nodes:
                 graph.erase_node(node)
