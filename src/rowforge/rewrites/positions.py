@@ -1,4 +1,4 @@
-"""Operators that rank or count along a short axis, as comparisons with the positions on it."""
+"""Operators that find an extreme or count along an axis, as comparisons with the positions on it."""
 
 import math
 from typing import Any
@@ -12,11 +12,11 @@ from rowforge.rewrites.shapes import cast
 
 aten = torch.ops.aten
 
-_SHORT = 64  # Comparing all pairs of so many still takes less than a call to ATen.
+_SHORT = 64  # A few times so many comparisons for each value still take less than a call to ATen.
 _DTYPES = (torch.float32, torch.int64, torch.int32)
 
 
-def _axis(x: fx.Node, dim: int | None, most: float = _SHORT) -> int | None:
+def _axis(x: fx.Node, dim: int | None, most: float) -> int | None:
     """The axis, if it is short and within a row."""
     if dim is None or value(x).ndim < 2 or not is_simple(sizes(x)):
         return None
@@ -54,30 +54,6 @@ def first_extreme(site: Site, x: fx.Node, dim: int | None, keep: bool) -> fx.Nod
     positions = _positions(site, sizes(x)[axis], value(x).ndim - 1 - axis)
     late = site.call(aten.scalar_tensor.default, sizes(x)[axis], dtype=torch.int32, device="cpu")
     return _typed(site, site.call(aten.amin.default, site.call(aten.where.self, others, late, positions), [axis], keep))
-
-
-@optimization(Fidelity.EXACT, aten.topk.default)
-def top_by_rank(site: Site, x: fx.Node, count: Any, dim: int, largest: bool, ordered: bool) -> fx.Node | None:
-    """An element's rank is how many come before it. Indices are left to ATen, which has its own order for equals."""
-    if (axis := _axis(x, dim)) is None or not ordered or not isinstance(count, int) or not count:
-        return None
-    if value(x).dtype is not torch.float32 or not site.only_first_used:
-        return None
-    extent, after = sizes(x)[axis], value(x).ndim - 1 - axis
-    own, other = _spread(site, x, axis), _spread(site, x, axis + 1)
-    high, low = (other, own) if largest else (own, other)
-    both = site.call(aten.logical_and.default, _is_nan(site, own), _is_nan(site, other))
-    equal = site.call(aten.logical_or.default, site.call(aten.eq.Tensor, own, other), both)
-    above = site.call(aten.logical_or.default, site.call(aten.gt.Tensor, high, low), _is_nan(site, high))
-    earlier = site.call(aten.lt.Tensor, _positions(site, extent, after + 1), _positions(site, extent, after))
-    ranks = site.call(
-        aten.sum.dim_IntList, site.call(aten.where.self, equal, earlier, above), [axis], dtype=torch.int32
-    )
-    chosen = site.call(aten.eq.Tensor, _spread(site, ranks, axis), _positions(site, count, after + 1))
-    places = site.call(
-        aten.sum.dim_IntList, site.call(aten.mul.Tensor, chosen, _positions(site, extent, after)), [axis + 1]
-    )
-    return site.call(aten.gather.default, x, axis, places)
 
 
 @optimization(Fidelity.REASSOCIATES, aten.cumsum.default)

@@ -15,13 +15,17 @@ from rowforge.rewrites.shapes import is_native_float
 
 aten = torch.ops.aten
 
+_SHORT = 1024  # Of more, ATen is the quicker to keep a large share.
+
 
 @optimization(Fidelity.EXACT, aten.topk.default)
 def top_by_heap(site: Site, x: fx.Node, count: Any, dim: int, largest: bool, ordered: bool) -> fx.Node | None:
     if not _can_rank(x, dim) or not isinstance(count, int) or not count:
         return None
     as_aten = ops.HEAP_SHARE * count <= sizes(x)[dim]
-    return _ranked(site, x, dim, count, largest, not as_aten) if as_aten or (ordered and site.only_first_used) else None
+    if not as_aten and not (ordered and site.only_first_used and sizes(x)[dim] <= _SHORT):
+        return None
+    return _ranked(site, x, dim, count, largest, not as_aten)
 
 
 @optimization(Fidelity.EXACT, aten.sort.default, aten.sort.stable)
