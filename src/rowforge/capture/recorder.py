@@ -128,6 +128,8 @@ class Recorder:
         name = function.__self__.__name__ if name == "__get__" else name
         if name == "data":
             function = Tensor.detach
+        if function is nn.functional.one_hot:
+            function = _checked_one_hot
         if name in _FACTS:
             return function(*args, **kwargs)
         other_mode = torch.is_grad_enabled() or torch.is_inference_mode_enabled()
@@ -303,6 +305,14 @@ def _pieces(blank: Callable[..., Tensor], op: OpOverload, args: Sequence[Any]) -
     for length in args[1]:  # The operator checks their sum when it runs.
         torch._check(length >= 0)
     return [blank((length,), args[0].stride(), args[0].dtype, args[0].device) for length in args[1]]
+
+
+def _checked_one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """On fake tensors torch 2.11 leaves its checks out, and a bad id would give zeros."""
+    if tensor.is_cpu and isinstance(num_classes, int) and num_classes > 0:
+        for within in (tensor >= 0, tensor < num_classes):
+            aten._assert_async.msg(within.all(), "one_hot: a class is out of range.")
+    return nn.functional.one_hot(tensor, num_classes)
 
 
 def _autocast() -> tuple[Any, ...]:
