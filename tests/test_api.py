@@ -126,10 +126,10 @@ def test_a_call_during_a_refresh_sees_old_weights_or_new():
 
 
 def test_a_fallback_is_explained_and_strict_makes_it_an_error():
-    model, x = Lambda(lambda m, x: x.tanh().sort(1).values + 1), torch.randn(4, 3)
+    model, x = Lambda(lambda m, x: x.tanh().cummax(1).values + 1), torch.randn(4, 3)
     plan = rowforge.compile(model, (x,)).explain()
-    assert [fallback.op for fallback in plan.fallback_ops] == ["aten.sort.default"] and "no native code" in str(plan)
-    with pytest.raises(Unsupported, match=r"aten\.sort"):
+    assert [fallback.op for fallback in plan.fallback_ops] == ["aten.cummax.default"] and "no native code" in str(plan)
+    with pytest.raises(Unsupported, match=r"aten\.cummax"):
         rowforge.compile(model, (x,), strict=True)
 
 
