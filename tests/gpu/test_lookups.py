@@ -112,3 +112,11 @@ def test_gathers_check_their_ids(gpu, case):
         with pytest.raises(OutOfRange, match="out of range"):
             fast(x, ids.index_fill(0, ids[1:2], bad))
     torch.testing.assert_close(fast(x, ids), model(x, ids))
+
+
+def test_one_hot_refuses_a_bad_id_and_goes_on(gpu):
+    model = gpu.model(lambda w, ids: F.one_hot(ids, 20).float() @ w[0], (20, 8))
+    fast, ids = gpu.matches_eager(model, lambda batch: (torch.randint(20, (batch,)),)), gpu.put(torch.tensor([3, 19]))
+    with pytest.raises(OutOfRange, match="index 20"):
+        fast(ids + 1)
+    assert torch.allclose(fast(ids), model(ids))

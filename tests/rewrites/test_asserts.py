@@ -21,3 +21,13 @@ def test_one_hot_checks_its_ids_natively():
         for bad, message in (([3, 0], "index 3 .* axis of 3"), ([0, -1], "index -1 .* axis of 11")):
             with pytest.raises(OutOfRange, match=message):
                 fast(torch.tensor([[0, 0], bad]))
+
+
+def test_one_hot_is_checked_through_export_and_the_backend():
+    model, ids = Lambda(lambda m, ids: F.one_hot(ids, 3).float() * 2), torch.tensor([0, 2, 1])
+    exported = rowforge.compile(torch.export.export(model, (ids,)).module(), (ids,))
+    for fast in (exported, torch.compile(model, backend="rowforge")):
+        with torch.no_grad():
+            assert torch.equal(fast(ids), model(ids))
+            with pytest.raises(OutOfRange, match="index 3"):
+                fast(ids + 1)

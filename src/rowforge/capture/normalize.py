@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
 from rowforge.core.errors import CaptureError
 from rowforge.core.graph import (
@@ -23,10 +24,12 @@ from rowforge.core.graph import (
     value,
     view_chain,
 )
-from rowforge.core.quantized import Unquantized, plain_form
+from rowforge.core.quantized import plain_form
 from rowforge.torch_compat import OpOverload, interpreter, trace, tree_leaves
 
 aten = torch.ops.aten
+
+ONE_HOT = nn.functional.one_hot, aten.one_hot.default
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ def normalize(module: fx.GraphModule, parameters: Sequence[Parameter], prefix: s
 
     def forward(*values: Any) -> list[Any]:
         rest = iter(values)
-        with Unquantized() if any(plain_form(node.target) for node in module.graph.nodes) else nullcontext():
+        with _Respelled() if any(_respelled(node.target) for node in module.graph.nodes) else nullcontext():
             return tree_leaves(interpreter(module).run(*(next(rest) if p.role else p.fake for p in parameters)))
 
     with torch.no_grad():
@@ -73,6 +76,23 @@ def normalize(module: fx.GraphModule, parameters: Sequence[Parameter], prefix: s
         graph.erase_node(node)
     prune(graph)
     return graph, constants
+
+
+def checked_one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """On fake tensors torch 2.11 leaves its checks out, and a bad id would give zeros."""
+    if isinstance(num_classes, int) and num_classes > 0:
+        for within in (tensor >= 0, tensor < num_classes):
+            aten._assert_async.msg(within.all(), "one_hot: a class is out of range.")
+    return nn.functional.one_hot(tensor, num_classes)
+
+
+def _respelled(function: Any) -> Any:
+    return checked_one_hot if function in ONE_HOT else plain_form(function)
+
+
+class _Respelled(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_respelled(func) or func)(*args, **(kwargs or {}))
 
 
 def _is_pure(node: fx.Node) -> bool:

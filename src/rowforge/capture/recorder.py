@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
+from rowforge.capture.normalize import ONE_HOT, checked_one_hot
 from rowforge.core.graph import (
     ancestors,
     has_effect,
@@ -128,8 +129,8 @@ class Recorder:
         name = function.__self__.__name__ if name == "__get__" else name
         if name == "data":
             function = Tensor.detach
-        if function is nn.functional.one_hot:
-            function = _checked_one_hot
+        if function in ONE_HOT:
+            function = checked_one_hot
         if name in _FACTS:
             return function(*args, **kwargs)
         other_mode = torch.is_grad_enabled() or torch.is_inference_mode_enabled()
@@ -305,14 +306,6 @@ def _pieces(blank: Callable[..., Tensor], op: OpOverload, args: Sequence[Any]) -
     for length in args[1]:  # The operator checks their sum when it runs.
         torch._check(length >= 0)
     return [blank((length,), args[0].stride(), args[0].dtype, args[0].device) for length in args[1]]
-
-
-def _checked_one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """On fake tensors torch 2.11 leaves its checks out, and a bad id would give zeros."""
-    if tensor.is_cpu and isinstance(num_classes, int) and num_classes > 0:
-        for within in (tensor >= 0, tensor < num_classes):
-            aten._assert_async.msg(within.all(), "one_hot: a class is out of range.")
-    return nn.functional.one_hot(tensor, num_classes)
 
 
 def _autocast() -> tuple[Any, ...]:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 
 def quantize(x: Tensor, scale: Any, zero: Any, low: int, high: int, dtype: torch.dtype) -> Tensor:
@@ -50,8 +49,3 @@ PLAIN: dict[str, Callable[..., Tensor]] = {
 def plain_form(target: Any) -> Callable[..., Tensor] | None:
     packet = getattr(target, "overloadpacket", None)
     return None if packet is None else PLAIN.get(str(packet))
-
-
-class Unquantized(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (plain_form(func) or func)(*args, **(kwargs or {}))

@@ -71,8 +71,7 @@ def optimize(
         while sweep(graph, fixed=constant) + merge_repeats(graph) + sweep(graph, rules, fixed):
             after_pass(graph)
 
-    if native:
-        check_by_row(graph)
+    check_by_row(graph)
     settle()
     compute_only_what_is_used(graph, constant)
     settle()
