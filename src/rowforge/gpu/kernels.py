@@ -96,9 +96,10 @@ def rowwise(results: Sequence[fx.Node], is_stored: Callable[[fx.Node], bool]) ->
         alone = writer.reduces and writer.widest % 4 > 0 and _WARP < writer.widest < _VALUES_PER_WARP // 4
         block //= 4 if alone else 1
         inner = rows if block > 1 and (rows % block == 0 or rows > 8 * block) else 0
-    warps = 1 if alone else min(16, max(4, power_of_two(block * writer.widest // _VALUES_PER_WARP)))
+    narrow = 2 if rough else 1  # In FP8 a thread needs twice as many values to fill a store.
+    warps = 1 if alone else min(16, max(4 // narrow, power_of_two(block * writer.widest // _VALUES_PER_WARP)))
     if writer.looped:  # So that few rows are in flight, and a second pass finds its own in cache.
-        warps = _LOOP_WARPS
+        warps = _LOOP_WARPS // narrow
     if inner:
         return Generated("rowwise", results, writer, -(-inner // block), 1, warps, 1)
     return Generated("rowwise", results, writer, rows, block, warps, 1)
