@@ -175,7 +175,8 @@ def ancestors(nodes: Collection[fx.Node], through: Callable[[fx.Node], bool] = l
 
 def label(node: fx.Node) -> str:
     """Names the arguments of the model that `node` comes from, or else the weights, for an error message."""
-    seen = [x.meta for x in ancestors([node], lambda x: x is node or is_tensor(x)) if is_tensor(x)]
+    sources = ancestors([node], lambda x: x is node or isinstance(value(x), Tensor | tuple | list))
+    seen = [x.meta for x in sources if is_tensor(x)]
     arguments, weights = (sorted(meta[role] for meta in seen if role in meta) for role in ("argument", "weight"))
     return ", ".join(arguments or weights) or node.name
 
@@ -229,7 +230,7 @@ def verify(graph: fx.Graph) -> None:
     """Asserts that the graph is well formed and that every node's value is what its operator gives."""
     graph.lint()
     for node in graph.nodes:
-        if node.op == "call_function" and is_tensor(node):
+        if node.op == "call_function" and is_tensor(node) and is_repeatable(node):
             inferred = _infer(node)
             stated = sizes(node), value(node).dtype
             assert (tuple(map(size, inferred.shape)), inferred.dtype) == stated, f"{node.name} is not {stated}"

@@ -28,6 +28,7 @@ from rowforge.core.graph import (
     sizes,
     weights,
 )
+from rowforge.core.subsets import counters
 
 aten = torch.ops.aten
 
@@ -67,7 +68,8 @@ def is_ragged(node: fx.Node) -> bool:
 class Analysis:
     """Labels each value constant (it depends on weights alone), per-row, or neither: shared, or jagged.
 
-    Besides the batch, any other leading size that varies counts rows of its own, as the requests of a batch do.
+    Besides the batch, any other leading size that varies counts rows of its own, as the requests of a batch do,
+    and so does a number that the data decides.
     """
 
     def __init__(self, graph: fx.Graph) -> None:
@@ -80,6 +82,8 @@ class Analysis:
         self._batches = [self.batch, *(extent for extent in (*leading, *bags) if self.batch_axis(extent))]
         self._tokens = {(count, 1) for count in graph.output_node().meta.get("tokens", ())}
         self.constants = derived_from(graph, weights(graph))
+        self.counters = {count: x for count, x in counters(graph).items() if x not in self.constants}
+        self._batches += self.counters
         self.rows: dict[fx.Node, Rows] = {}
         self.obstacles: dict[fx.Node, str] = {}  # Why an operator can't run one row at a time.
         self._cuts: dict[tuple[fx.Node, fx.Node], Rows] = {}  # An unlabelled argument that a user needs in rows.

@@ -70,6 +70,8 @@ class NativeKernel:
 
     def run(self, bound: Any, rows: int, *varying: Tensor) -> list[Tensor]:
         outputs = [make() for make in self._outputs(rows)]
+        if not rows:
+            return outputs
         if not all(map(_is_contiguous, varying)):
             varying = tuple(map(Tensor.contiguous, varying))
         if self._any_measured:

@@ -25,12 +25,10 @@ from rowforge.gpu import ops
 from rowforge.gpu.fuse import Fusion, is_alias, launches
 from rowforge.gpu.lookups import Check, Tables
 from rowforge.gpu.padding import Padding
+from rowforge.runtime.executable import QUICKER
 from rowforge.torch_compat import OpOverload, tree_leaves
 
-aten = torch.ops.aten
-
 _LONGEST_LEAD = 4  # Launches that may run from Python only so that a reader of an input can.
-_QUICKER: dict[Any, Any] = {aten.select.int: torch.select, aten.reshape.default: torch.reshape}  # To call from Python.
 _WAITS = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
@@ -150,7 +148,7 @@ def _module(parameters: list[fx.Node], nodes: list[fx.Node], results: Any) -> fx
     for node, placeholder in zip(parameters, graph.nodes, strict=False):
         placeholder.meta["val"] = value(node)
     for node in reversed(graph.nodes):
-        node.target = _QUICKER.get(node.target, node.target)
+        node.target = QUICKER.get(node.target, node.target)
         if node.target is operator.getitem and not node.users:
             graph.erase_node(node)
     restore_layouts(graph)

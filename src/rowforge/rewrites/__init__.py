@@ -20,6 +20,7 @@ from rowforge.rewrites import (  # noqa: F401  (they register their rewrites)
     quantized,
     recurrent,
     shapes,
+    subsets,
     top,
     units,
     windows,

@@ -147,12 +147,17 @@ def own_row_as_gather(site: Site, x: fx.Node, indices: list[Any]) -> fx.Node | N
     """`x[arange(len(x)), last]` only looks as if it mixed rows."""
     if len(indices) != 2 or None in indices or not fits_a_row(sizes(x)):
         return None
-    (rows, place), (batch, extent, *rest) = indices, sizes(x)
+    (rows, place), batch = indices, sizes(x)[0]
     if not _counts(rows, batch) or sizes(place) != (batch,) or value(place).dtype is not torch.int64:
         return None
-    place = _wrapped(site, place, extent)
-    place = site.call(aten.expand.default, site.reshape(place, (batch, 1, *[1] * len(rest))), [-1, 1, *rest])
-    return site.reshape(site.call(aten.gather.default, x, 1, place), sizes(site.node))
+    return site.reshape(picked_in_rows(site, x, place), sizes(site.node))
+
+
+def picked_in_rows(site: Site, x: fx.Node, place: fx.Node) -> fx.Node:
+    """Each row's own `place` on axis 1, which is kept."""
+    batch, extent, *rest = sizes(x)
+    place = site.reshape(wrapped(site, place, extent), (batch, 1, *[1] * len(rest)))
+    return site.call(aten.gather.default, x, 1, site.call(aten.expand.default, place, [-1, 1, *rest]))
 
 
 @optimization(Fidelity.EXACT, aten.index_put.default)
@@ -168,7 +173,7 @@ def own_row_as_scatter(site: Site, x: fx.Node, indices: list[Any], fill: fx.Node
         return None
     if value(places).dtype is not torch.int64 or value(fill).dtype is not value(x).dtype:
         return None
-    places = site.reshape(_wrapped(site, places, extent), (batch, math.prod(sizes(places)[1:])))
+    places = site.reshape(wrapped(site, places, extent), (batch, math.prod(sizes(places)[1:])))
     return site.call(aten.scatter.src, x, 1, places, site.call(aten.expand.default, fill, shape_of(site, places)))
 
 
@@ -177,8 +182,8 @@ def _counts(rows: fx.Node, batch: Size) -> bool:
     return (given.get("start", 0), given.get("step", 1)) == (0, 1) and sizes(rows) == (batch,)
 
 
-def _wrapped(site: Site, places: fx.Node, extent: int) -> fx.Node:
+def wrapped(site: Site, places: fx.Node, extent: int | fx.Node) -> fx.Node:
     """A negative index counts from the end."""
-    wraps = site.call(aten.lt.Scalar, places, 0), site.call(aten.ge.Scalar, places, -extent)
     ahead = site.call(aten.add.Tensor, places, extent)
+    wraps = site.call(aten.lt.Scalar, places, 0), site.call(aten.ge.Scalar, ahead, 0)
     return site.call(aten.where.self, site.call(aten.logical_and.default, *wraps), ahead, places)

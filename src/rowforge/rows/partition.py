@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from rowforge.core import jagged, ops
+from rowforge.core import jagged, ops, subsets
 from rowforge.core.errors import Unsupported
 from rowforge.core.graph import (
     Fallback,
@@ -34,6 +34,7 @@ from rowforge.torch_compat import tensors_of
 
 aten = torch.ops.aten
 
+IN_NUMPY = jagged.spans, subsets.positions
 _IMAGE = "it works on a convolution's result, which keeps ATen's layout"
 _EQUALS = "native code ranks only floats, and gives indices only where equal values then come in ATen's order"
 _MAKE_SCORES: tuple[Any, ...] = (aten.linear, ops.quantized_linear, aten._to_copy, aten.masked_fill, aten.reshape)
@@ -142,7 +143,10 @@ class Partition:
         if node not in self.sources:
             return dict.fromkeys(node.all_input_nodes, True)
         whole = {source.node for source in self.sources[node] if source.role is not Role.INPUT}
-        return {source.node: source.node in whole for source in self.sources[node]}
+        counter = self.analysis.counters.get(self.analysis.rows[node].batch)
+        return {source.node: source.node in whole for source in self.sources[node]} | (
+            {counter: True} if counter else {}
+        )
 
     def _live(self, graph: fx.Graph) -> list[fx.Node]:
         live = {node for node in graph.nodes if has_effect(node)}
@@ -209,4 +213,4 @@ def _is_image(node: fx.Node) -> bool:
 
 def _does_work(node: fx.Node) -> bool:
     returns_tensors = is_tensor(node) or isinstance(value(node), list | tuple)
-    return node.op == "call_function" and node.target not in (operator.getitem, jagged.spans) and returns_tensors
+    return node.op == "call_function" and node.target not in (operator.getitem, *IN_NUMPY) and returns_tensors

@@ -28,6 +28,22 @@ from rowforge.core.layouts import laid_out, restore_layouts
 from rowforge.runtime.plan import Plan
 from rowforge.torch_compat import without_autocast
 
+aten = torch.ops.aten
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise RuntimeError(message)
+
+
+QUICKER: dict[Any, Any] = {  # To call from Python.
+    aten.select.int: torch.select,
+    aten.reshape.default: torch.reshape,
+    aten.sym_size.int: Tensor.size,
+    aten.nonzero.default: torch.nonzero,
+    aten._assert_scalar.default: _require,
+}
+
 
 @dataclass(frozen=True)
 class Staged:
@@ -109,6 +125,7 @@ def _function(
     for node in staged.nodes:
         if node not in constant and node.op not in ("placeholder", "output"):
             copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].target = node.target if node.kwargs else QUICKER.get(node.target, node.target)
 
     def returned(node: fx.Node) -> fx.Node:
         """A caller who writes to a result must not reach the weights."""

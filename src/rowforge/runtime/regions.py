@@ -10,15 +10,16 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from rowforge.core import jagged
+from rowforge.core import jagged, subsets
 from rowforge.core.graph import Size, building, inputs, prune, value
 from rowforge.core.layouts import restore_layouts
 from rowforge.core.rowwise import lead, row_shape
 from rowforge.rows.describe import describe
 from rowforge.rows.ir import Product, Program
 from rowforge.rows.lowering import Source
-from rowforge.rows.partition import Partition, Region
+from rowforge.rows.partition import IN_NUMPY, Partition, Region
 from rowforge.runtime.executable import Staged
+from rowforge.runtime.overwrites import may_overwrite, overwrite
 from rowforge.runtime.plan import Line, Plan
 
 
@@ -66,14 +67,21 @@ class _Assembler:
         self.copies = {node: self.staged.node_copy(node) for node in graph.find_nodes(op="placeholder")}
         self.own.update(self.copies.values())
         self.inputs = inputs(graph)
+        done: set[fx.Node] = set()
+        overwriting = []
         for stage in partition.stages:
             for nodes in stage.native.values():
                 self.launched.append((nodes, self._launch(partition.region(nodes))))
+                done.update(nodes)
             for node in stage.rest:
                 if node not in self.copies:
                     self.copies[node] = self.staged.node_copy(node, self.copies.__getitem__)
-                if node.op == "output" or node.target is jagged.spans:
+                if may_overwrite(node, partition.sources, done):
+                    overwriting.append(self.copies[node])
+                done.add(node)
+                if node.op == "output" or node.target in IN_NUMPY:
                     self.own.add(self.copies[node])
+        overwrite(self.staged, overwriting)
         prune(self.staged)
         self.own.update(x for x in restore_layouts(self.staged) if x.args[0] in self.own)
 
@@ -101,6 +109,8 @@ class _Assembler:
         return kernel
 
     def _rows(self, batch: Size) -> Any:
+        if counter := self.analysis.counters.get(batch):
+            return self._call(Tensor.size, self.copies[counter], 0)
         if isinstance(batch, sympy.Mul) and not self.analysis.batch_axis(batch):  # Tokens.
             factors = (self._rows(int(factor) if factor.is_Integer else factor) for factor in batch.args)
             return reduce(partial(self._call, operator.mul), factors)
@@ -118,7 +128,7 @@ class _Assembler:
         if source.rows is None:
             return node
         before = lead(source.node, source.rows)
-        if before == 1 and source.node.op == "placeholder":
+        if before == 1 and (source.node.op == "placeholder" or source.node.target is subsets.positions):
             return node
         size = math.prod(row_shape(source.node, source.rows))
         return self._call(to_rows, node, before, rows, size // before)
