@@ -202,3 +202,15 @@ class RandomModel(nn.Module):
         if ragged:
             return lambda x, y, sparse: torch.cat([x.flatten(1), bag(*sparse[1 : 3 + weighted])], 1)
         return lambda x, y, sparse: bag(sparse[0], per_sample_weights=sparse[0] / 9 if weighted else None)
+
+
+class RandomExpert(RandomModel):
+    """Takes only some of the rows, and gives zeros for the others."""
+
+    def forward(self, a, b, ids, *_):
+        mask = ids[:, 0] % 3 > 0
+        results = super().forward(a[mask], b[mask], ids[mask])
+        return [x.new_zeros(a.shape[0], *x.shape[1:]).index_put((mask,), x) for x in results]
+
+    def make_bag(self, x, y):
+        """Its offsets would be for all the rows."""

@@ -8,8 +8,11 @@ from rowforge.core.errors import OutOfRange
 
 
 def with_experts(function):
-    experts = nn.ModuleList(nn.Sequential(nn.Linear(8, 24), nn.ReLU(), nn.Linear(24, 8)) for _ in range(3))
-    return Lambda(function, experts=experts, table=nn.Embedding(20, 8))
+    experts = [nn.Sequential(nn.Linear(8, 24), nn.BatchNorm1d(24), nn.ReLU(), nn.Linear(24, 8)) for _ in range(3)]
+    for expert in experts:
+        for x in (expert[1].running_mean, expert[1].running_var, *expert[1].parameters()):
+            x.data.uniform_(0.5, 1.5)
+    return Lambda(function, experts=nn.ModuleList(experts), table=nn.Embedding(20, 8))
 
 
 def by_mask(m, x):

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from rowforge.capture.batch_norm import normalizing_any_rows
 from rowforge.capture.einsum import ordering_by_example
 from rowforge.capture.export import Exported
 from rowforge.capture.normalize import refuse_changing_weights
@@ -112,7 +113,13 @@ class _Capture:
 
     def _trace(self, attempt: Attempt, tracers: Sequence[Any] = _TRACERS) -> Traced:
         try:
-            with capturing(), zeroing_padding(self.model), ordering_by_example(), _leaving_no_fakes(self.model):
+            with (
+                capturing(),
+                zeroing_padding(self.model),
+                ordering_by_example(),
+                normalizing_any_rows(),
+                _leaving_no_fakes(self.model),
+            ):
                 return tracers[0](self.model, self.args, self.kwargs, attempt)
         except CaptureError:
             if len(tracers) == 1:
