@@ -3,7 +3,7 @@ from collections import namedtuple
 
 import pytest
 import torch
-from harness import Lambda, assert_matches_eager, floats
+from harness import Lambda, assert_matches_eager, floats, kinds
 from torch import nn
 from torch.export import Dim
 
@@ -69,10 +69,16 @@ def test_flat_ids_that_have_to_be_so_many_to_a_row_are_cut_into_rows(example):
             torch.testing.assert_close(fast(*batch), model(*batch))
 
 
-def test_flat_ids_stay_free_where_a_row_may_have_any_number():
+def test_flat_ids_stay_free_where_a_row_may_have_any_number(tmp_path):
     model = Lambda(lambda m, ids, x: m.table(ids).view(x.shape[0], -1, 4).sum(1) * x, table=nn.Embedding(50, 4))
     fast = rowforge.compile(model, (torch.randint(50, (8 * 5,)), torch.randn(8, 4)))
-    assert fast.check(model, [(torch.randint(50, (3 * n,)), torch.randn(3, 4)) for n in (5, 7)]).passed
+    batches = [(torch.randint(50, (rows * n,)), torch.randn(rows, 4)) for rows in (1, 3, 5) for n in (2, 5, 7)]
+    assert fast.check(model, batches).passed
+    assert kinds(fast.explain())[0] == "lookup"
+    with pytest.raises(BadArgument, match=r"captured for calls with .* % .* == 0"):
+        fast(torch.randint(50, (7,)), torch.randn(3, 4))
+    fast.save(tmp_path / "flat.rowforge")
+    assert rowforge.load(tmp_path / "flat.rowforge").check(model, batches).passed
 
 
 def test_python_may_read_a_constant_that_is_no_part_of_the_state():

@@ -24,7 +24,7 @@ class Recorded(Traced):
         extents: Extents | None = shared_extents(attempt)
         while extents is not None:
             self._recorder, returns = _record(model, (args, kwargs), attempt, extents)
-            extents = refined(extents, self._recorder.graph, self._recorder.inputs)
+            extents = refined(extents, self._recorder.graph, self._recorder.inputs, attempt)
         graph = self._recorder.graph
         drop_private_writes(graph)
         if any(map(mutates, graph.nodes)) and not all(is_repeatable(node) or mutates(node) for node in graph.nodes):

@@ -40,14 +40,14 @@ def shared_extents(attempt: Attempt) -> Extents:
     return {place: Extent(f"equal{extent}", extent) for place, extent in given.items() if extent > 1}
 
 
-def refined(extents: Extents, graph: fx.Graph, inputs: list[fx.Node]) -> Extents | None:
+def refined(extents: Extents, graph: fx.Graph, inputs: list[fx.Node], attempt: Attempt) -> Extents | None:
     """Better symbols to trace with again, if the graph shows any."""
     if all(extent.symbol.startswith("equal") and extent.times == 1 for extent in extents.values()):
         groups = _tied(graph, {inputs[index]: (index, axis) for index, axis in extents})
         tied = {at: Extent("tied{}_{}_{}".format(*groups[at], x.hint), x.hint) for at, x in extents.items()}
         if len(set(tied.values())) > len(set(extents.values())):
             return tied
-    return _as_multiples(extents, inputs)
+    return _as_multiples(extents, inputs, attempt)
 
 
 def _tied(graph: fx.Graph, places: dict[fx.Node, Place]) -> dict[Place, Place]:
@@ -91,7 +91,7 @@ def _writes_own_rows(node: fx.Node) -> bool:
     return len(indices) == 2 and all(indices) and family(view_chain(indices[0])[-1]) is aten.arange
 
 
-def _as_multiples(extents: Extents, inputs: list[fx.Node]) -> Extents | None:
+def _as_multiples(extents: Extents, inputs: list[fx.Node], attempt: Attempt) -> Extents | None:
     """Tracing learns of flat lengths only that `n // 26` is the batch. As `26 * batch`, they can be cut into rows."""
     traced = {at: value(inputs[at[0]]).shape[at[1]] for at, extent in extents.items() if extent.times == 1}
     symbols = {at: x.node._expr for at, x in traced.items() if isinstance(x, torch.SymInt)}
@@ -110,15 +110,15 @@ def _as_multiples(extents: Extents, inputs: list[fx.Node]) -> Extents | None:
                 return {at: multiple if extent == large else extent for at, extent in extents.items()}
     hints = {symbol: extents[at].hint for symbol, at in places.items()}
     for few, many in (sorted(c.free_symbols, key=hints.__getitem__) for c in conditions if len(c.free_symbols) == 2):
-        if each := _only_multiple(conditions, hints, few, many):
+        each, rest = divmod(hints[many], hints[few])
+        if each > 2 and not rest and (attempt.as_many_to_a_row or _is_only_multiple(conditions, hints, few, many)):
             multiple = Extent(extents[places[few]].symbol, hints[few], each)
             return {at: multiple if extent == extents[places[many]] else extent for at, extent in extents.items()}
     return None
 
 
-def _only_multiple(conditions: list[Any], hints: dict[Any, int], few: Any, many: Any) -> int | None:
+def _is_only_multiple(conditions: list[Any], hints: dict[Any, int], few: Any, many: Any) -> bool:
     """Flat ids that are viewed as `[batch, -1]` may have to be as many to a row as in the example."""
-    times, rest = divmod(hints[many], hints[few])
+    times = hints[many] // hints[few]
     others = ({**hints, many: hints[few] * n} for n in (times - 1, times + 1, 2 * times))
-    is_only = times > 2 and not rest and not any(all(c.subs(values) for c in conditions) for values in others)
-    return times if is_only else None
+    return not any(all(c.subs(values) for c in conditions) for values in others)

@@ -24,6 +24,7 @@ class Attempt:
     axes: Sequence[Sequence[int]] = ()
     dynamic_shapes: Any = None  # The user's, in place of `axes`.
     strict: bool = False
+    as_many_to_a_row: bool = False  # Flat ids have to be as in the example, although the model would take any number.
 
     def backends(self) -> Any:
         """Tracing an LSTM picks oneDNN's kernel even for an empty batch, on which it kills the process."""
@@ -54,6 +55,12 @@ class Traced(ABC):
     @property
     def batch(self) -> Size | None:
         return guess_batch([sizes(x) for x in self.inputs], [sizes(x) for x in outputs(self.graph) if is_tensor(x)])
+
+    @property
+    def has_free_multiple(self) -> bool:
+        """Whether one size has to be some multiple of another, as with flat ids that are viewed as `[batch, -1]`."""
+        conditions = assumptions(value(self.inputs[0]).fake_mode, set(self.hints)) if len(self.hints) > 1 else []
+        return any(len(c.free_symbols) == 2 and "Mod" in str(c) for c in conditions)
 
     def shapes_at(self, values: Mapping[Any, int]) -> list[tuple[int, ...]]:
         known = {**self.hints, **values}

@@ -98,6 +98,8 @@ class _Capture:
 
     def run(self, result: Any, dynamic_shapes: Any) -> Captured:
         main = self._main(guess_batch(self.shapes, _shapes(result)), dynamic_shapes)
+        if isinstance(main, Recorded) and main.has_free_multiple:
+            self._cover_usual(main)
         self._add(main)
         if main.hints:
             self._cover_small(main)
@@ -183,6 +185,15 @@ class _Capture:
             for shape, axes in zip(self.shapes, choice, strict=True)
         ]
 
+    def _cover_usual(self, main: Traced) -> None:
+        """Only rows of a known size can be native, so as many flat ids to a row as the example has get graphs too."""
+        with suppress(CaptureError):
+            usual = self._trace(replace(main.attempt, as_many_to_a_row=True), [Recorded])
+            if 0 < len(usual.hints) < len(main.hints):
+                self._add(usual)
+                self._cover_small(usual)
+        self.excluded.clear()
+
     def _cover_small(self, main: Traced) -> None:
         """Tracing assumes that no size is 0 or 1, so a branch on that leaves no trace. Most models have none."""
         batch = getattr(main.batch, "free_symbols", ())
@@ -190,7 +201,7 @@ class _Capture:
         for extent in (1, 0):
             symbols = sorted(main.hints, key=lambda symbol: symbol not in batch)
             found += self._bisect(main, [(s, solve(main.batch, extent) if s in batch else extent) for s in symbols])
-        self.variants[0] = replace(self.variants[0], sizes=self._narrowed(main))
+        self.variants[-1] = replace(self.variants[-1], sizes=self._narrowed(main))
         for traced in found:
             if len(self.variants) < _MOST_VARIANTS and not self._covers(traced.attempt.shapes):
                 self._add(traced)
@@ -200,7 +211,7 @@ class _Capture:
         traced, shapes = self._probe(main, dict(values), dict(values)), main.shapes_at(dict(values))
         if (
             type(traced) is type(main)
-            and not _empties_a_chosen_kernel(self.variants[0].graph, dict(values))
+            and not _empties_a_chosen_kernel(self.variants[-1].graph, dict(values))
             and main.agrees_with(traced, dict(values))
         ):
             return []

@@ -96,7 +96,9 @@ class CompiledModel:
         return results[0] if returns is None else tree_unflatten(results, returns)
 
     def _complaint(self, tensors: list[Tensor]) -> BadArgument:
-        misfits = [misfit(tensors) for misfit, _ in self._plain]
+        free = [len(variant.sizes.hints) for variant in self._captured.variants]
+        # Any before the freest variant only speed up a part of what that takes.
+        misfits = [misfit(tensors) for misfit, _ in self._plain[free.index(max(free)) :]]
         # A variant for a special size is the one that the caller meant only if the first axis is right for it.
         nearest = max(filter(None, misfits), key=lambda misfit: misfit[0][1] or (0, 0))
         problem = complaint(nearest, (self._requests or self._captured.structure).labels, tensors)
