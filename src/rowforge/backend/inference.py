@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from rowforge.backend.cut import Compiled, Piece
 from rowforge.capture.normalize import Parameter, normalize, refuse_changing_weights
 from rowforge.core.errors import BadInput, Overlap
-from rowforge.core.graph import Size, is_static, mutates, quotient, sizes, value
+from rowforge.core.graph import Size, mutates, quotient, sizes
 from rowforge.core.rowwise import Analysis
 from rowforge.devices import Compiler
 from rowforge.rewrites import is_on_cpu, optimize, simplify
@@ -78,20 +78,13 @@ class Inference:
         return run_or_defer if any(map(mutates, graph.nodes)) else run
 
 
-def _has_tall_product_on_gpu(graph: fx.Graph) -> bool:
-    """A few sequences can be many rows."""
-    products = graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
-    heights = [sizes(node)[:-1] for node in products if value(node).is_cuda]
-    return any(is_static(height) and math.prod(height) >= ROWS_WORTH_PACKING for height in heights)
-
-
 def _fewest_rows_to_pack(graph: fx.Graph, batch: Size) -> float:
     """A layer that each row passes through many times, as each token of a sequence does, repays it sooner."""
-    if not is_on_cpu(graph):
-        return ROWS_WORTH_PACKING
     products = graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
     found = [(math.prod(sizes(x.args[1])), quotient(math.prod(sizes(x)[:-1]), batch)) for x in products]
     layers = [(weights, times) for weights, times in found if isinstance(weights, int) and weights and times]
+    if not is_on_cpu(graph):
+        return ROWS_WORTH_PACKING / max((times for _, times in layers), default=1)
     cost, gain = sum(n + _TO_START_PACKING for n, _ in layers), sum(n * times for n, times in layers)
     return _ON_THE_CPU * (cost / gain if cost < gain else 1)
 
@@ -109,7 +102,7 @@ def _live(
         return lambda *args: run(folded, *map(args.__getitem__, order))
 
     if (place := analysis.batch_axis(analysis.batch)) is None:
-        return build(pack=analysis.batch >= fewest or _has_tall_product_on_gpu(graph))
+        return build(pack=analysis.batch >= fewest)
     small, large = build(pack=False), build(pack=True)
     position, axis, _ = place
     index = inputs[position]
