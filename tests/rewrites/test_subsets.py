@@ -77,6 +77,23 @@ def test_picked_rows_are_a_batch_of_their_own(function):
     assert [x for x in plan.fallback_ops if "linear" in x.op or "relu" in x.op] == []
 
 
+def by_columns(m, x):
+    masks = x[:, :3] > 0
+    return x + sum((expert(x[masks[:, at]]) * x.cos()[masks[:, at]]).sum(0) for at, expert in enumerate(m.experts))
+
+
+@pytest.mark.parametrize("function", [by_columns, two_for_each_row])
+def test_masks_that_look_alike_pick_their_own_rows_in_a_loaded_file(function, tmp_path):
+    rowforge.compile(model := with_experts(function), (torch.randn(11, 8),)).save(tmp_path / "model.rowforge")
+    uneven = torch.randn(300, 8) + torch.tensor([9.0, -9, 0, 0, 0, 0, 0, 0])
+    assert rowforge.load(tmp_path / "model.rowforge").check(model, [(uneven,), (-uneven,), (uneven[:1],)]).passed
+
+
+def test_a_mask_may_come_from_the_weights():
+    model = with_experts(lambda m, x: (x @ m.experts[0](m.table.weight[m.table.weight[:, 0] > 0]).T).sum(1))
+    assert rowforge.compile(model, (torch.randn(11, 8),)).check(model, map(floats((8,)), (1, 9))).passed
+
+
 def still_needed(m, x):
     before, mask = x.tanh(), x[:, 0] > 0
     after = before.index_put((mask,), m.experts[0](x[mask]))
@@ -106,7 +123,7 @@ def test_rows_of_another_batch_count_from_the_end_too_and_are_checked():
     model = with_experts(lambda m, users, ads, whose: m.experts[0](users)[whose] * ads)
     users, ads = torch.randn(4, 8), torch.randn(3, 8)
     for fast in on_every_engine(model, (torch.randn(5, 8), torch.randn(7, 8), torch.randint(5, (7,)))).values():
-        assert [x.op for x in fast.explain().fallback_ops if "index" in x.op] == []
+        assert fast.explain().fallback_ops == []
         torch.testing.assert_close(fast(users, ads, whose := torch.tensor([-4, 3, -1])), model(users, ads, whose))
         for bad in (4, -5):
             with pytest.raises(OutOfRange, match=f"argument 2: id {bad} "):

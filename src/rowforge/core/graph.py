@@ -18,6 +18,7 @@ from torch import Tensor, fx
 from rowforge.torch_compat import (
     FakeTensor,
     OpOverload,
+    alias_of_fake,
     named_arguments,
     python_dispatcher,
     schema,
@@ -260,10 +261,20 @@ def _infer(node: fx.Node) -> Any:
     if isinstance(node.target, OpOverload) and is_repeatable(node):
         key = node.target, repr(fx.map_arg((_from_start(node), node.kwargs), _described)), torch.get_default_dtype()
     if key is None or key not in known:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+        args, kwargs = fx.map_arg(
+            (node.args, node.kwargs), value if is_repeatable(node) or mutates(node) else _own_value
+        )
         with mode, python_dispatcher(), without_autocast():
             known[key] = node.target(*args, **kwargs)  # type: ignore[operator]
     return known[key]
+
+
+def _own_value(node: fx.Node) -> Any:
+    """A fake remembers how many rows it picked as a mask, and nodes that merely look alike share their fake."""
+    fake = value(node)
+    if not isinstance(fake, FakeTensor) or fake.constant is not None:
+        return fake
+    return vars(fake).setdefault("rowforge_aliases", {}).setdefault(node, alias_of_fake(fake))
 
 
 def _from_start(node: fx.Node) -> tuple[Any, ...]:

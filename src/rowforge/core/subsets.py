@@ -7,13 +7,10 @@ import torch
 from torch import Tensor, fx
 
 from rowforge.core.graph import Size, inputs, is_repeatable, is_tensor, sizes
-from rowforge.torch_compat import FakeTensor
 
 
 def positions(mask: Tensor) -> Tensor:
     """Where the flattened mask is true."""
-    if isinstance(mask, FakeTensor):
-        return mask.flatten().nonzero().flatten()
     return torch.from_numpy(mask.numpy().ravel().nonzero()[0])  # On a large batch, ATen takes five times as long.
 
 

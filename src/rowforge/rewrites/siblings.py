@@ -8,7 +8,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from rowforge.core.graph import arguments, family, has_effect, is_pointwise, is_returned, is_tensor, prune, sizes, value
+from rowforge.core.graph import (
+    arguments,
+    family,
+    has_effect,
+    is_pointwise,
+    is_returned,
+    is_static,
+    is_tensor,
+    prune,
+    sizes,
+    value,
+)
 from rowforge.core.rowwise import NARROWEST_PRODUCT
 from rowforge.rewrites.pieces import Piece, piece_of
 from rowforge.rewrites.rule import Fixed, Site, is_simple, replace
@@ -23,7 +34,8 @@ def merge_products(graph: fx.Graph, fixed: Fixed) -> bool:
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):
         x, weight, bias = arguments(node).values()
         plain = weight in fixed and (bias is None or (bias in fixed and sizes(bias) == sizes(weight)[:1]))
-        if plain and node not in fixed and value(weight).ndim == 2 and _width(node) <= _WIDE and not is_returned(node):
+        plain = plain and value(weight).ndim == 2 and is_static(sizes(weight))
+        if plain and node not in fixed and _width(node) <= _WIDE and not is_returned(node):
             siblings[x].append(node)
     groups: list[list[fx.Node]] = []
     for nodes in siblings.values():

@@ -74,7 +74,9 @@ def indexed_rows_as_lookup(site: Site, x: fx.Node, indices: list[Any]) -> fx.Nod
         return None
     table = site.reshape(x, (entries, *row))
     if not _is_found(rows):
-        count = site.call(aten.full.default, [], shape_of(site, table)[0], dtype=torch.int64, device="cpu")
+        count = shape_of(site, table)[0]
+        if isinstance(count, fx.Node):
+            count = site.call(aten.full.default, [], count, dtype=torch.int64, device="cpu")
         rows = wrapped(site, rows, count)
     picked = site.call(aten.index_select.default, table, 0, rows)
     return site.reshape(picked_in_rows(site, picked, *places) if places else picked, sizes(site.node))

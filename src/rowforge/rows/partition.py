@@ -22,6 +22,7 @@ from rowforge.core.graph import (
     is_view,
     mutates,
     operator_name,
+    sizes,
     value,
 )
 from rowforge.core.layouts import is_pinned
@@ -213,4 +214,5 @@ def _is_image(node: fx.Node) -> bool:
 
 def _does_work(node: fx.Node) -> bool:
     returns_tensors = is_tensor(node) or isinstance(value(node), list | tuple)
-    return node.op == "call_function" and node.target not in (operator.getitem, *IN_NUMPY) and returns_tensors
+    keeps_books = node.target in (operator.getitem, *IN_NUMPY) or (family(node) is aten.full and not sizes(node))
+    return node.op == "call_function" and returns_tensors and not keeps_books

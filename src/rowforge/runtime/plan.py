@@ -30,6 +30,8 @@ class Plan:
         """From the plans of a model's variants."""
         fallbacks = list(dict.fromkeys(fallback for plan in plans for fallback in plan.fallback_ops))
         paths = [f"The model takes {len(plans)} paths, by the sizes of its inputs. These are the steps of the first."]
+        if fallbacks and not plans[0].fallback_ops:
+            paths[0] += " ATen runs operators only on the others."
         return replace(plans[0], fallback_ops=fallbacks, notes=[*notes, *plans[0].notes, *paths[: len(plans) - 1]])
 
     def __repr__(self) -> str:

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from rowforge.core import jagged, subsets
+from rowforge.core import jagged
 from rowforge.core.graph import Size, building, inputs, prune, value
 from rowforge.core.layouts import restore_layouts
 from rowforge.core.rowwise import lead, row_shape
@@ -128,7 +128,9 @@ class _Assembler:
         if source.rows is None:
             return node
         before = lead(source.node, source.rows)
-        if before == 1 and (source.node.op == "placeholder" or source.node.target is subsets.positions):
+        if before == 1 and (
+            source.node.op == "placeholder" or source.node is self.analysis.counters.get(source.rows.batch)
+        ):
             return node
         size = math.prod(row_shape(source.node, source.rows))
         return self._call(to_rows, node, before, rows, size // before)
