@@ -60,7 +60,7 @@ class Calibration:
         if not rows:
             raise BadInput("The calibration data is empty. Pass some batches of real inputs, a thousand rows or so.")
         self._exact = [_lines(output) for output in zip(*results, strict=True)]
-        if not any((x != x[:1]).any() for x in self._exact):
+        if not any(map(_varies, self._exact)):
             raise BadInput("The model gives one result on all the calibration data. Pass rows that differ.")
 
     def choose(self, tables: Iterable[str]) -> tuple[dict[str, str], list[str]]:
@@ -174,6 +174,11 @@ def _bag_of_narrow_rows(table: Tensor, ids: Tensor, offsets: Any, weights: Any, 
     mode, padding, closed = options
     rows, ids, padding = rows_used(table, ids, padding, once=True)
     return ops.bag(rows.float(), ids, offsets, weights, mode, padding, closed)
+
+
+def _varies(lines: Tensor) -> bool:
+    """By more than rounding, which ATen's products do differently in the last rows of a batch."""
+    return bool(((lines - lines[:1]).abs() > 1e-6 * (lines.abs() + lines.abs().median())).any())
 
 
 def _lines(batches: Sequence[Tensor]) -> Tensor:
