@@ -178,6 +178,7 @@ def _bag_of_narrow_rows(table: Tensor, ids: Tensor, offsets: Any, weights: Any, 
 
 def _varies(lines: Tensor) -> bool:
     """By more than rounding, which ATen's products do differently in the last rows of a batch."""
+    lines = lines.double()
     return bool(((lines - lines[:1]).abs() > 1e-6 * (lines.abs() + lines.abs().median())).any())
 
 
