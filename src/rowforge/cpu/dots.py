@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -18,9 +17,10 @@ class Dot:
     source: Any  # The type of a laid-out value. Integers are never negative.
     weight: Any  # In memory. It is widened to `source` as it is read.
     total: Any
-    add: Callable[..., Val] | None  # (sums, values, weights, values, weights...), as words. None on AMX.
+    add: Callable[[Val, Val, Val], Val] | None  # (sums, values, weights), as words. None on AMX.
     spare: int = 0  # Registers that `add` needs for itself.
-    run: int = 1  # The words of depth that it takes at once.
+    run: int = 1  # The words of depth that it adds up before `widen`.
+    widen: Callable[[Val], Val] | None = None  # If `add` gives 16-bit sums. That takes a multiplier too.
 
     @property
     def group(self) -> int:
@@ -37,13 +37,14 @@ def _multiply_halves(values: Val, weights: Val) -> Val:
     return values.code.intrinsic(name, vector(I32, _bits(values) // 32), values.bits_as(I16), weights.bits_as(I16))
 
 
-def _add_bytes(sums: Val, *words: Val) -> Val:
-    """Exact for the weights of `ops.quantized_linear`. Widening takes a multiplier too, so a run shares it."""
+def _add_bytes(sums: Val, values: Val, weights: Val) -> Val:
+    """Exact for the weights of `ops.quantized_linear`."""
     name = {256: "x86.avx2.pmadd.ub.sw", 512: "x86.avx512.pmaddubs.w.512"}[_bits(sums)]
-    operands = [word.bits_as(I8) for word in words]
-    halves = partial(sums.code.intrinsic, name, vector(I16, 2 * sums.width))
-    pairs = reduce(Val.__add__, map(halves, operands[::2], operands[1::2]))
-    return sums + _multiply_halves(pairs, pairs.like(1))
+    return sums + sums.code.intrinsic(name, sums.ir.type, values.bits_as(I8), weights.bits_as(I8))
+
+
+def _add_neighbours(halves: Val) -> Val:
+    return _multiply_halves(halves, halves.like(1))
 
 
 def _add_portably(sums: Val, values: Val, weights: Val) -> Val:
@@ -56,7 +57,7 @@ def _instruction(name: str) -> Callable[[Val, Val, Val], Val]:
 
 PORTABLE = Dot("portable", I16, I8, I32, _add_portably, spare=5)
 WIDENING = Dot("widening", I16, I8, I32, lambda sums, values, weights: sums + _multiply_halves(values, weights), 1)
-SATURATING = {bits: Dot(f"saturating{bits}x", I8, I8, I32, _add_bytes, 2, run) for bits, run in ops.RUNS.items()}
+SATURATING = {bits: Dot(f"saturating{bits}x", I8, I8, I32, _add_bytes, 2, run, _add_neighbours) for bits, run in ops.RUNS.items()}
 VNNI = Dot("vnni", I8, I8, I32, _instruction("x86.avx512.vpdpbusd"))
 BFLOAT16 = Dot("bfloat16", I16, I16, F32, _instruction("x86.avx512bf16.dpbf16ps"))
 TILES_OF_BYTES = Dot("tdpbusd", I8, I8, I32, None)

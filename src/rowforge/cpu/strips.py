@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rowforge.cpu.code import I8, I32, I64, VOID, Code, Pointer, Val
+from rowforge.cpu.code import I8, I16, I32, I64, VOID, Code, Pointer, Val
 from rowforge.cpu.dots import Dot
 from rowforge.cpu.target import Target
 from rowforge.rows.layout import LINE, round_up
@@ -49,7 +48,7 @@ class Strips:
     def down(self) -> int:
         """The rows in a tile."""
         if self.dot.run > 1:
-            return 1  # The weights of a run don't fit in registers, so more rows would share nothing.
+            return 1  # Registers don't hold both the 16-bit and the 32-bit sums of more.
         free = self.target.registers - self.across - 1 - self.dot.spare
         return min(free // self.across, 12) if self.dot.add else 2 * _TILE_ROWS
 
@@ -104,7 +103,7 @@ class _Kernel:
         sums, source, weights, rows, lines, columns = code.parameters
         room = _BLOCK_BYTES * strips.target.lanes // WORDS
         blocks = (lines * self.line_bytes + (room - 1)) // room
-        self.ahead = code.variable(0)
+        self.ahead, self.lines = code.variable(0), lines
         with self._ready(), code.loop(0, columns, strips.strip) as column, code.loop(0, blocks) as block:
             first = block * lines // blocks
             self.count, self.resumes = (block + 1) * lines // blocks - first, block > 0
@@ -123,6 +122,8 @@ class _Kernel:
             for index in range(quota):
                 (self.block + self.ahead.get() + index * LINE).prefetch(2)
             self.ahead.set(self.ahead.get() + quota * LINE)
+            if self.strips.down == 1:  # One row's part of a block is too short for the hardware's prefetcher.
+                (values + (line + self.lines) * LINE).prefetch(1)
             yield values + line * (self.strips.down * LINE), self.block + line * self.line_bytes
 
     @contextmanager
@@ -148,11 +149,14 @@ class _Vectors(_Kernel):
         with self._lines(values) as (line, block), code.loop(0, WORDS, dot.run) as word:
             start, size = block.of(dot.weight) + word * (across * lanes * dot.group), lanes * dot.group
             for r in range(rows):
-                repeated = [(line.of(I32) + word + (r * WORDS + w)).load().splat(lanes) for w in range(dot.run)]
-                for v in range(across):
-                    weights = ((start + (w * across + v) * size).load(size) for w in range(dot.run))
-                    words = zip(repeated, (x.to(dot.source).bits_as(I32) for x in weights), strict=True)
-                    tile[r, v].set(dot.add(tile[r, v].get(), *chain.from_iterable(words)))
+                partial = [code.constant(0, I16, 2 * lanes) if dot.widen else tile[r, v].get() for v in range(across)]
+                for w in range(dot.run):
+                    repeated = (line.of(I32) + word + (r * WORDS + w)).load().splat(lanes)
+                    for v in range(across):
+                        weights = (start + (w * across + v) * size).load(size).to(dot.source).bits_as(I32)
+                        partial[v] = dot.add(partial[v], repeated, weights)
+                for v, added in enumerate(partial):
+                    tile[r, v].set(tile[r, v].get() + dot.widen(added) if dot.widen else added)
         places = {(r, v): sums + r * self.strips.width + v * lanes for r, v in tile}
         with code.when(self.resumes):
             for key, total in tile.items():
