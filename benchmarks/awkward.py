@@ -161,3 +161,27 @@ def masked_experts() -> Source:
 
     experts = nn.ModuleList(mlp(32, 128, 32) for _ in range(4))
     return enliven(Model(forward, gate=nn.Linear(32, 4), experts=experts), floats(32))
+
+
+def listed_experts() -> Source:
+    """Each expert adds to the rows that `nonzero` lists for it."""
+
+    def forward(m: Model, x: Tensor) -> Tensor:
+        chosen, out = m.gate(x).argmax(1), x.clone()
+        for at, expert in enumerate(m.experts):
+            rows = (chosen == at).nonzero().squeeze(1)
+            out[rows] += expert(x[rows])
+        return out
+
+    return Model(forward, **masked_experts()[0]).eval(), floats(32)
+
+
+def distinct_ids() -> Source:
+    """A tower runs once for each id that occurs."""
+
+    def forward(m: Model, ids: Tensor, x: Tensor) -> Tensor:
+        distinct, places = ids.unique(return_inverse=True)
+        return (m.tower(m.table(distinct))[places] * x).sum(1)
+
+    model = Model(forward, table=nn.Embedding(100, 32), tower=mlp(32, 128, 32))
+    return enliven(model, lambda rows: (torch.randint(100, (rows,)), torch.randn(rows, 32)))
