@@ -57,7 +57,9 @@ def _instruction(name: str) -> Callable[[Val, Val, Val], Val]:
 
 PORTABLE = Dot("portable", I16, I8, I32, _add_portably, spare=5)
 WIDENING = Dot("widening", I16, I8, I32, lambda sums, values, weights: sums + _multiply_halves(values, weights), 1)
-SATURATING = {bits: Dot(f"saturating{bits}x", I8, I8, I32, _add_bytes, 2, run, _add_neighbours) for bits, run in ops.RUNS.items()}
+SATURATING = {
+    bits: Dot(f"saturating{bits}x", I8, I8, I32, _add_bytes, 2, run, _add_neighbours) for bits, run in ops.RUNS.items()
+}
 VNNI = Dot("vnni", I8, I8, I32, _instruction("x86.avx512.vpdpbusd"))
 BFLOAT16 = Dot("bfloat16", I16, I16, F32, _instruction("x86.avx512bf16.dpbf16ps"))
 TILES_OF_BYTES = Dot("tdpbusd", I8, I8, I32, None)
