@@ -141,3 +141,9 @@ def test_masked_experts_are_narrowed_and_saved(precision, tmp_path):
     assert (
         rowforge.load(tmp_path / "model.rowforge").check(model, [(torch.randn(rows, 32),) for rows in (1, 50)]).passed
     )
+
+
+def test_norms_are_left_as_they_were_by_a_trace_that_dynamo_makes():
+    model = with_experts(lambda m, x: m.experts[0](x.view(len(x), 8)))
+    assert rowforge.compile(model, (torch.randn(11, 8),)).check(model, map(floats((8,)), (1, 9))).passed
+    assert "forward" not in vars(model.experts[0][1])

@@ -119,7 +119,7 @@ class _Capture:
                 capturing(),
                 zeroing_padding(self.model),
                 ordering_by_example(),
-                normalizing_any_rows(),
+                normalizing_any_rows(self.model),
                 _leaving_no_fakes(self.model),
             ):
                 return tracers[0](self.model, self.args, self.kwargs, attempt)
